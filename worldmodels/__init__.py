@@ -1,0 +1,43 @@
+"""Learn a model of an environment from pixels and evolve a controller inside it.
+
+The names in `__all__` are the public interface. Everything else may change.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `wm --help` does not wait for torch.
+_HOMES = {
+    "CarRacingAgent": "explore",
+    "Config": "config.schema",
+    "HDF5DataGenerator": "store.batches",
+    "MemoryVisualization": "plots.memory",
+    "MoveNPushAgent": "explore",
+    "StoreTransitions": "store.transitions",
+    "WorldModelsError": "errors",
+    "convert": "api",
+    "convert_data_with_vae": "conversion",
+    "create_generating_agent": "explore",
+    "evaluate": "api",
+    "info": "inspection",
+    "load_agent": "api",
+    "load_config": "config.loading",
+    "record": "api",
+    "run": "api",
+    "train_es": "api",
+    "train_mem": "api",
+    "train_vae": "api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

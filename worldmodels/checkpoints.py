@@ -1,0 +1,110 @@
+"""Between models and their stored `Weights`, and the checks that keep V, M and C paired."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from worldmodels.errors import WorldModelsError
+from worldmodels.models.mdn_rnn import Memory
+from worldmodels.models.vae import VAE
+from worldmodels.store.recording import Recording
+from worldmodels.store.weights import Weights, prefixed
+from worldmodels.task import ActionSpace
+
+Model = TypeVar("Model", bound=nn.Module)
+PARTS = ("vae", "memory", "controller")
+
+
+def new_vae(sizes: dict[str, Any]) -> VAE:
+    return VAE(**sizes)
+
+
+def new_memory(sizes: dict[str, Any]) -> Memory:
+    return Memory(**sizes | {"action_space": ActionSpace.model_validate(sizes["action_space"])})
+
+
+def vae_from(weights: Weights) -> VAE:
+    return restore(new_vae, weights)
+
+
+def memory_from(weights: Weights) -> Memory:
+    return restore(new_memory, weights)
+
+
+def restore(new: Callable[[dict[str, Any]], Model], weights: Weights) -> Model:
+    with interpreting(weights):
+        # On the meta device, sizes that the arrays do not back up cost no memory.
+        with torch.device("meta"):
+            model = new(weights.meta["model"])
+        model.load_state_dict(tensors_of(weights.arrays), assign=True)
+    return place(model, torch.device("cpu"))
+
+
+def place(model: Model, device: torch.device) -> Model:
+    layout: Any = {"memory_format": torch.channels_last}
+    return model.to(device, **layout)
+
+
+def tensors_of(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(array, dtype=torch.float32) for name, array in arrays.items()}
+
+
+def arrays_of(model: nn.Module) -> dict[str, np.ndarray]:
+    return {name: value.cpu().numpy().copy() for name, value in model.state_dict().items()}
+
+
+@contextmanager
+def interpreting(weights: Weights) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise WorldModelsError(
+            f"{weights.origin} is damaged: its arrays and its description do not agree."
+        ) from error
+
+
+def check_pair(user: str, wanted: str | None, found: Weights, remedy: str) -> None:
+    """`wanted` is None for a classic file, which names no partner."""
+    if wanted is not None and wanted != found.identity:
+        name = "VAE" if found.kind == "vae" else found.kind
+        raise WorldModelsError(
+            f"{user} was made with another {name} ({wanted}) than {found.origin} "
+            f"({found.identity}). Run `{remedy}` again."
+        )
+
+
+def check_latents(file: Recording, vae: Weights) -> None:
+    check_pair(str(file.path), file.header.meta.get("vae"), vae, "wm convert")
+    size, expected = file.header.state_shape[1], vae.meta["model"]["latent_dim"]
+    if size != expected:
+        raise WorldModelsError(
+            f"{file.path} has latents of size {size}, but {vae.origin} makes {expected}. "
+            "Run `wm convert` on the recording."
+        )
+
+
+def check_shape(file: Recording, shape: tuple[int, ...], user: str, remedy: str = "") -> None:
+    if file.input_shape != shape:
+        raise WorldModelsError(
+            f"{file.path} has states of shape {file.input_shape}, but {user} is for {shape}.{remedy}"
+        )
+
+
+def bundle(vae: Weights, memory: Weights, controller: Weights) -> Weights:
+    """A whole agent as one file's worth of weights."""
+    check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
+    check_pair(controller.origin, controller.meta.get("vae"), vae, "wm train-es")
+    check_pair(controller.origin, controller.meta.get("memory"), memory, "wm train-es")
+    parts = dict(zip(PARTS, (vae, memory, controller), strict=True))
+    arrays = {k: v for name, part in parts.items() for k, v in prefixed(name, part.arrays).items()}
+    meta = {name: part.meta for name, part in parts.items()}
+    return Weights("agent", arrays, meta, controller.origin)
+
+
+def unbundle(agent: Weights) -> list[Weights]:
+    with interpreting(agent):
+        return [Weights(name, agent.under(name), agent.meta[name], agent.origin) for name in PARTS]

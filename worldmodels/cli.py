@@ -1,0 +1,198 @@
+"""The `wm` command: parsing and printing only. Heavy imports wait until a command runs."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any, NoReturn
+
+import click
+
+import worldmodels
+from worldmodels.errors import WorldModelsError
+
+Command = Callable[..., Any]
+_DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_VAE = click.option("--vae-path", "vae", metavar="FILE", help="Use this V, not the run's own.")
+_COMMON = [
+    click.option(
+        "-c",
+        "--config",
+        metavar="PRESET_OR_FILE",
+        help="A preset, or a TOML or JSON file.  [default: the run folder's own, or carracing]",
+    ),
+    click.option(
+        "-d", "--dir", "run_dir", metavar="RUN_DIR", help="[default: data/runs/<config name>]"
+    ),
+    click.option(
+        "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Change a setting."
+    ),
+    click.option("--seed", type=int, help="The run's seed; for eval, the first episode's."),
+    click.option("--workers", type=int, help="Processes that play.  [default: a core each, to 8]"),
+    click.option("--device", metavar="NAME", help="Where networks train.  [default: cpu]"),
+    click.option("--quiet", is_flag=True, help="Show only warnings and the result."),
+    _DEBUG,
+]
+
+
+def common(command: Command) -> Command:
+    for option in reversed(_COMMON):
+        command = option(command)
+    return command
+
+
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_InOrder, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(worldmodels.__version__)
+def wm() -> None:
+    """Learn a model of an environment from pixels, and evolve a controller inside it.
+
+    Try `wm run -c tiny` first, then `wm run`. Repeat an interrupted command to resume it.
+    """
+
+
+@wm.command()
+@common
+def run(**options: Any) -> None:
+    """Run every stage for every round, then evaluate."""
+    result = _call("run", **options)
+    if "mean" in result:
+        click.echo(_score(result))
+    click.echo(f"The agent and its pictures are in {result['run_dir']}")
+
+
+@wm.command()
+@click.argument("output", required=False, metavar="[OUT.h5]")
+@click.option("-n", "--episodes", type=int, help="How many to add.  [default: from the config]")
+@click.option("--agent", metavar="NAME_OR_RUN", help="random, car_racing, or a run folder.")
+@common
+def record(**options: Any) -> None:
+    """Record episodes, or add to a recording."""
+    click.echo(_call("record", **options))
+
+
+@wm.command("train-vae")
+@click.argument("recordings", nargs=-1, metavar="[IN.h5]...")
+@common
+def train_vae(**options: Any) -> None:
+    """Train V, which compresses frames."""
+    click.echo(_call("train_vae", **options))
+
+
+@wm.command()
+@click.argument("recording", required=False, metavar="[IN.h5]")
+@click.argument("output", required=False, metavar="[OUT.h5]")
+@_VAE
+@common
+def convert(**options: Any) -> None:
+    """Encode a recording's frames as latents."""
+    click.echo(_call("convert", **options))
+
+
+@wm.command("train-mem")
+@click.argument("latents", nargs=-1, metavar="[LATENTS.h5]...")
+@_VAE
+@common
+def train_mem(**options: Any) -> None:
+    """Train M, which predicts what comes next."""
+    click.echo(_call("train_mem", **options))
+
+
+@wm.command("train-es")
+@click.argument("latents", nargs=-1, metavar="[LATENTS.h5]...")
+@click.option("--in", "world", type=click.Choice(["dream", "real"]), help="Where to evolve.")
+@_VAE
+@click.option("--mdn-path", "memory", metavar="FILE", help="Use this M, not the run's own.")
+@common
+def train_es(**options: Any) -> None:
+    """Evolve C, the controller, with CMA-ES."""
+    click.echo(_call("train_es", **options))
+
+
+@wm.command("eval")
+@click.option("-n", "--episodes", type=int, default=100, show_default=True)
+@click.option("--latest", is_flag=True, help="Score the newest V, M and C, not the best agent.")
+@click.option("--agent", metavar="NAME_OR_RUN", help="Score another agent, such as random.")
+@_JSON
+@common
+def evaluate(as_json: bool, **options: Any) -> None:
+    """Score the agent on the stock environment."""
+    result = _call("evaluate", **options)
+    click.echo(json.dumps(result) if as_json else _score(result))
+
+
+@wm.command()
+@click.argument("path", metavar="FILE")
+@_JSON
+@_DEBUG
+def info(as_json: bool, **options: Any) -> None:
+    """Describe and check a recording or latent file."""
+    result = _call("info", **options)
+    for warning in result["warnings"]:
+        click.echo(f"Warning: {warning}", err=True)
+    if as_json:
+        click.echo(json.dumps(result))
+        return
+    for name, value in result.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{count} {key}" for key, count in value.items() if count)
+        if name != "warnings" and value is not None:
+            click.echo(
+                f"{name:<17} {value:.6g}" if isinstance(value, float) else f"{name:<17} {value}"
+            )
+
+
+def _score(result: dict[str, Any]) -> str:
+    limit = result["max_episode_steps"]
+    return (
+        f"{result['env_id']}: {result['mean']:.1f} ± {result['std']:.1f} over {result['episodes']} "
+        + (f"episodes of at most {limit} steps" if limit else "episodes")
+    )
+
+
+def _call(name: str, *, debug: bool, assignments: tuple[str, ...] = (), **options: Any) -> Any:
+    """Call a public function, and turn whatever goes wrong into a short message."""
+    signal.signal(signal.SIGTERM, lambda *_: _stop("Terminated.", 143))
+    try:
+        # Whatever an environment prints must not mix with the result.
+        with redirect_stdout(sys.stderr):
+            from worldmodels.config.loading import parse_assignments
+            from worldmodels.workers import keep_freed_memory
+
+            keep_freed_memory()
+            if assignments:
+                options["overrides"] = parse_assignments(assignments)
+            return getattr(worldmodels, name)(**options)
+    except KeyboardInterrupt:
+        _stop("Interrupted.", 130)
+    except Exception as error:
+        if debug:
+            raise
+        if isinstance(error, WorldModelsError):
+            raise click.ClickException(str(error)) from error
+        unexpected = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise click.ClickException(f"{unexpected}\nAdd --debug to see where.") from error
+
+
+def _stop(reason: str, status: int) -> NoReturn:
+    click.echo(f"\n{reason} Repeat the command to resume.", err=True)
+    sys.exit(status)
+
+
+def main() -> None:
+    try:
+        wm.main(prog_name="wm", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        click.echo(f"Error: {error.format_message()}", err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        _stop("Interrupted.", 130)

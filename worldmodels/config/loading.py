@@ -1,0 +1,136 @@
+"""Reads presets, users' files and `--set` options into a `Config`."""
+
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from worldmodels.config.schema import Config
+from worldmodels.errors import WorldModelsError
+
+DEFAULT_PRESET = "carracing"
+MAX_BYTES = 1 << 20
+ConfigSource = Config | str | os.PathLike[str]
+
+
+def preset_names() -> list[str]:
+    files = resources.files("worldmodels.presets").iterdir()
+    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
+
+
+def load_config(
+    source: ConfigSource = DEFAULT_PRESET, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """A preset, a TOML or JSON file, or a `Config`, with `{"section.key": value}` on top."""
+    values = source.model_dump() if isinstance(source, Config) else _read(os.fspath(source))
+    for name, value in (overrides or {}).items():
+        *parents, key = name.split(".")
+        if not parents:
+            raise WorldModelsError(_unknown(name))
+        table = values
+        for parent in parents:
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise WorldModelsError(_unknown(name))
+        table[key] = value
+    return validate(values)
+
+
+def validate(values: object) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise WorldModelsError(_explain(error.errors()[0])) from error
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`section.key=value` options. A value is JSON or TOML if it parses as such, else text."""
+    overrides = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise WorldModelsError(f"--set takes section.key=value, not {assignment!r}.")
+        overrides[name] = _parse_value(text)
+    return overrides
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except ValueError:
+            return text
+
+
+def _read(source: str) -> dict[str, Any]:
+    presets = preset_names()
+    if source in presets:
+        preset = resources.files("worldmodels.presets") / f"{source}.toml"
+        return tomllib.loads(preset.read_text(encoding="utf-8"))
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise WorldModelsError(
+            f"{source!r} is neither a config file nor a preset ({', '.join(presets)})."
+        )
+    return read_table(path)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """A TOML or JSON file in any Unicode encoding."""
+    if path.stat().st_size > MAX_BYTES:
+        raise WorldModelsError(f"{path} is too large for a config: the limit is 1 MiB.")
+    raw = path.read_bytes()
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise WorldModelsError(f"{path} is not Unicode text. Save it as UTF-8.") from error
+    is_json = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
+    try:
+        if is_json:
+            values = json.loads(text, object_pairs_hook=_without_repeats)
+        else:
+            values = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except (ValueError, RecursionError) as error:
+        kind = "JSON" if is_json else "TOML"
+        raise WorldModelsError(f"{path} is not valid {kind}: {error}.") from error
+    if not isinstance(values, dict):
+        raise WorldModelsError(f"{path} must hold sections of keys, such as general.game_name.")
+    return values
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} is given twice")
+        table[key] = value
+    return table
+
+
+def _unknown(name: str) -> str:
+    keys = list(Config().flat())
+    # A real key in the wrong section is a better guess than a similar key in this one.
+    known = [key for key in keys if key.split(".")[1] == name.split(".")[-1]]
+    known = known or (keys if "." in name else [*keys, *Config.model_fields])
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)[0]
+    return f"There is no setting {name}. Did you mean {nearest}?"
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    name = ".".join(str(part) for part in error["loc"][:2])
+    if error["type"] == "extra_forbidden":
+        return _unknown(name)
+    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if not name:
+        return f"{problem}."
+    if error["type"] == "model_type":
+        problem = "must be a section of keys"
+    return f"{name} = {error['input']!r}: {problem[0].lower()}{problem[1:]}."

@@ -1,0 +1,198 @@
+"""The one schema. docs/config.md explains each key."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
+
+from worldmodels.crop import parse_crop
+
+T = TypeVar("T")
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_Number = BeforeValidator(_not_bool)
+Count = Annotated[int, Field(ge=0), _Number]
+Size = Annotated[int, Field(ge=1), _Number]
+Width = Annotated[int, Field(ge=1, le=16384), _Number]
+Real = Annotated[float, _Number]
+Amount = Annotated[float, Field(ge=0), _Number]
+Rate = Annotated[float, Field(gt=0), _Number]
+Share = Annotated[float, Field(ge=0, le=1), _Number]
+Path = Annotated[str, Field(min_length=1)]
+# One value, or one for each round; the last one repeats.
+ByRound = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_listed)]
+
+
+def at_round(values: tuple[T, ...], round_: int) -> T:
+    """The value of a `ByRound` key in a round, counted from 1."""
+    return values[min(round_, len(values)) - 1]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
+    )
+
+
+class General(_Section):
+    game_name: str = "CarRacing-v3"
+    env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    state_shape: tuple[Width, ...] = (64, 64, 3)
+    crop_range: str = ""
+    observation_key: str = ""
+    render: bool = False
+    action_repeat: Size = 1
+    max_episode_steps: Size | None = None
+    generating_agent: str = "random"
+    fast: bool = True
+    seed: Count = 0
+
+    @field_validator("crop_range", mode="before")
+    @classmethod
+    def _crop_parses(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            parse_crop(value)
+        return "" if value is None else value
+
+    @field_validator("state_shape")
+    @classmethod
+    def _image_or_vector(cls, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if len(shape) == 2:
+            shape = (*shape, 1)
+        image = len(shape) == 3 and shape[2] in (1, 3) and all(8 <= n <= 1024 for n in shape[:2])
+        if not image and len(shape) != 1:
+            raise ValueError("must be [height, width, 1 or 3] with sides of 8 to 1024, or [length]")
+        return shape
+
+
+class Recording(_Section):
+    episodes: ByRound[Size] = (100,)
+    noise: tuple[Amount, Amount] = (0.05, 0.6)
+    hold: Size = 1
+    stall_limit: Count = 0
+    chunk_size: Annotated[int, Field(ge=1, le=4096), _Number] | None = None
+    state_dtype: Literal["uint8", "float16", "float32", "float64"] | None = None
+
+
+class Training(_Section):
+    """What training V and training M have in common."""
+
+    batch_size: Size = 32
+    epochs: ByRound[Count] = (10,)
+    steps_per_epoch: Size | None = None
+    learning_rate: Rate = 1e-3
+    patience: Size = 5
+    validation_fraction: Annotated[float, Field(gt=0, le=0.5), _Number] = 0.1
+    pictures: bool = True
+    logs_dir: Path = "logs"
+
+
+class VaeTraining(Training):
+    latent_space_dim: Width = 32
+    channels: Annotated[int, Field(ge=1, le=256), _Number] = 16
+    decoder: Literal["light", "paper"] = "light"
+    kl_weight: Amount = 0.2
+    kl_tolerance: Amount = 0.0
+    ckpt_path: Path = "vae.safetensors"
+
+
+class RnnTraining(Training):
+    learning_rate: Rate = 2e-3
+    sequence_len: Annotated[int, Field(ge=1, le=10_000), _Number] = 32
+    terminal_prob: Share | None = None
+    dataset_fraction: Annotated[float, Field(gt=0, le=1), _Number] = 1.0
+    hidden_units: Width = 256
+    n_gaussians: Annotated[int, Field(ge=0, le=100), _Number] = 5
+    temperature: Amount = 1.0
+    reward_weight: Amount = 0.3
+    reward_clip: tuple[Real, Real] | None = None
+    termination_weight: Amount = 1.0
+    rend_n_episodes: Annotated[int, Field(ge=1, le=32), _Number] = 4
+    rend_n_rollouts: Annotated[int, Field(ge=1, le=64), _Number] = 8
+    rend_step: Size = 4
+    ckpt_path: Path = "memory.safetensors"
+
+    @field_validator("reward_clip")
+    @classmethod
+    def _ordered(cls, clip: tuple[float, float] | None) -> tuple[float, float] | None:
+        if clip is not None and clip[0] >= clip[1]:
+            raise ValueError("must be [low, high] with low under high")
+        return clip
+
+
+class EsTraining(_Section):
+    world: Literal["dream", "real"] = "dream"
+    epochs: ByRound[Count] = (100,)
+    popsize: Annotated[int, Field(ge=4), _Number] = 24
+    n_episodes: Size = 16
+    sigma: Rate = 0.1
+    l2_decay: Amount = 0.01
+    components: Count = 48
+    carry_over: Share = 0.8
+    action_map: Literal["direct", "pedal"] = "direct"
+    horizon: Size = 40
+    warm_up: Count = 12
+    skip_stalled: Count = 0
+    sampling: Literal["blend", "mixture"] = "blend"
+    action_noise: Amount = 0.0
+    reward_cap: ByRound[Real] | None = None
+    cap_window: Size = 8
+    validation_episodes: Count = 32
+    processes: Annotated[int, Field(ge=-1), _Number] = -1
+    ckpt_path: Path = "resume/search.safetensors"
+    mind_path: Path = "controller.safetensors"
+    logs_dir: Path = "logs"
+
+
+class Run(_Section):
+    rounds: Size = 3
+    eval_episodes: Count = 4
+
+
+class Config(_Section):
+    """All settings. `load_config` makes one from a preset or a file."""
+
+    general: General = General()
+    recording: Recording = Recording()
+    vae_training: VaeTraining = VaeTraining()
+    rnn_training: RnnTraining = RnnTraining()
+    es_training: EsTraining = EsTraining()
+    run: Run = Run()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        shape = self.general.state_shape
+        if self.vae_training.decoder == "paper" and shape[:2] != (64, 64):
+            raise ValueError(
+                f'vae_training.decoder = "paper" needs 64x64 states, not {list(shape)}'
+            )
+        es = self.es_training
+        paths = [self.vae_training.ckpt_path, self.rnn_training.ckpt_path]
+        if len({*paths, es.ckpt_path, es.mind_path}) < 4:
+            raise ValueError("each ckpt_path and mind_path must name a different file")
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """Every value by its `section.key` name."""
+        return {
+            f"{name}.{key}": value
+            for name, section in self.model_dump(mode="json").items()
+            for key, value in section.items()
+        }

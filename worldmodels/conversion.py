@@ -1,0 +1,118 @@
+"""Encodes a recording into a latent file."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from worldmodels import checkpoints
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.progress import bar
+from worldmodels.store import parts, weights
+from worldmodels.store.atomic import locked, writing
+from worldmodels.store.recording import PathLike, Recording, open_all
+from worldmodels.store.weights import Weights
+from worldmodels.store.writer import EpisodeWriter, settle
+
+BATCH = 64
+PART_STEPS = 20_000
+Encoder = Callable[[np.ndarray], np.ndarray]  # states [B, ...] to mean and log variance [B, 2, Z]
+
+
+def convert_data_with_vae(
+    vae: PathLike, recording: PathLike, output: PathLike, *, device: str = "cpu"
+) -> Path:
+    """Encode a recording with the V in a checkpoint file.
+
+    Episodes that `output` already holds from this V are kept. If it holds this recording as
+    encoded by another V, it is replaced once the new file is whole.
+    """
+    return convert(weights.load(Path(vae), "vae"), Path(recording), Path(output), device)
+
+
+def convert(vae: Weights, recording: Path, output: Path, device: Any) -> Path:
+    model = checkpoints.place(checkpoints.vae_from(vae), torch.device(device))
+
+    @torch.inference_mode()
+    def encode(states: np.ndarray) -> np.ndarray:
+        return torch.stack(model.encode(torch.from_numpy(states).to(device)), 1).cpu().numpy()
+
+    settle(recording)
+    with open_all([recording], latent=False) as (source,):
+        checkpoints.check_shape(source, model.state_shape, vae.origin)
+        _write(source, output, encode, vae.identity, {"config": vae.meta.get("config")})
+    return output
+
+
+def _write(
+    source: Recording, output: Path, encode: Encoder, vae: str, extra: dict[str, Any]
+) -> None:
+    if not len(source):
+        raise WorldModelsError(f"convert needs at least 1 episode, and {source.path} has none.")
+    source.check_finite()
+    output = output.resolve() if output.is_symlink() else output
+    meta = {"env": source.header.env, "vae": vae, "recording": relative(source.path, output.parent)}
+    # The work for a new V builds up in a folder of its own, where it can be resumed.
+    staging = output.with_name(f".{output.name}.next")
+    with locked(output.with_name(f".{output.name}.convert.lock"), output):
+        target = output if _current_vae(output, source) == vae else staging / f"{vae}.h5"
+        with EpisodeWriter(target, meta | extra, latent=True) as writer:
+            if writer.sources != source.digests[: len(writer)].tolist():
+                raise WorldModelsError(f"{target} was begun from another recording. Remove it.")
+            _encode_rest(source, writer, encode)
+        if target != output:
+            settle(output)  # or the old V's leftover parts would be joined to the new file
+            with writing(output):
+                target.replace(output)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _current_vae(output: Path, source: Recording) -> str | None:
+    """Which V made the output. Anything but this recording's own latents is refused."""
+    if not parts.pending(output) and (not output.exists() or output.stat().st_size == 0):
+        return None
+    if not output.exists():
+        settle(output)
+    with Recording(output) as held:
+        if not held.header.latent:
+            problem = "a recording of frames"
+        elif not np.array_equal(held.columns["source"], source.digests[: len(held)]):
+            problem = f"latents of another recording than {source.path}"
+        else:
+            return held.header.meta.get("vae")
+    raise WorldModelsError(f"{output} holds {problem}. It is unchanged; choose another path.")
+
+
+def _encode_rest(source: Recording, writer: EpisodeWriter, encode: Encoder) -> None:
+    waiting: list[Episode] = []
+    with bar("convert", source.transitions, "frames", int(source.bounds[len(writer)])) as progress:
+        for index in range(len(writer), len(source)):
+            # Batches never span episodes, so a latent does not depend on where work was resumed.
+            start, stop = source.span(index)
+            latents = np.concatenate([
+                encode(source.as_inputs(source.states(first, min(first + BATCH, stop))))
+                for first in range(start, stop, BATCH)
+            ])  # fmt: skip
+            episode = source.episode(index, latents)
+            final = episode.final_state
+            final = None if final is None else encode(source.as_inputs(final))[0]
+            waiting.append(replace(episode, final_state=final, source=int(source.digests[index])))
+            progress.update(len(episode))
+            if sum(map(len, waiting)) >= PART_STEPS or len(waiting) == 512:
+                writer.add(waiting)
+                waiting = []
+    writer.add(waiting)
+
+
+def relative(path: Path, folder: Path) -> str:
+    """How one file names another, so that they can be moved together."""
+    try:
+        return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+    except ValueError:  # another drive
+        return path.resolve().as_posix()

@@ -1,0 +1,142 @@
+"""M as an environment: imagined episodes that start from recorded moments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels.models.actions import ActionCodec
+from worldmodels.models.controller import controller_outputs
+from worldmodels.models.mdn_rnn import Memory, State
+from worldmodels.store.recording import Recording
+from worldmodels.task import NOISE_MEMORY, NOISE_STEP
+
+
+class Starts(NamedTuple):
+    """Moments to dream from: what is seen, and the memory of what came before."""
+
+    z: Tensor  # [B, Z]
+    h: Tensor  # [B, H]
+    c: Tensor  # [B, H]
+
+    def take(self, rows: np.ndarray) -> "Starts":
+        return Starts(*(part[torch.from_numpy(rows)] for part in self))
+
+
+class Dream:
+    """`copies` of each start run side by side and meet the same noise."""
+
+    def __init__(self, memory: Memory, temperature: float, sampling: str = "blend") -> None:
+        self.memory, self._sampling = memory, sampling
+        # A plain linear head has no distribution to draw from.
+        self._temperature = temperature if memory.n_gaussians else 0.0
+
+    def reset(self, starts: Starts, rng: np.random.Generator, copies: int = 1) -> Tensor:
+        """The first latents, `[copies, B, Z]`."""
+        self.z, h, c = (part.expand(copies, -1, -1).contiguous() for part in starts)
+        self.state, self._rng = State(h, c), rng
+        return self.z
+
+    @torch.inference_mode()
+    def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next latents, the rewards, and the chances that the episodes ended."""
+        self.state = self.memory.step(self.z, actions, self.state)
+        mixture, reward, end_logit = self.memory.predict(self.z, self.state.h)
+        shape = self.z.shape[1:]
+        normal = self._shared(self._rng.standard_normal(shape, np.float32))
+        if self._sampling == "blend":
+            self.z = mixture.blend(self._temperature, normal)
+        else:
+            uniform = self._shared(self._rng.random(shape, np.float32))
+            self.z = mixture.sample(self._temperature, normal, uniform)
+        return self.z, reward, end_logit.sigmoid()
+
+    def _shared(self, noise: np.ndarray) -> Tensor:
+        return torch.from_numpy(noise).to(self.z.device)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How controllers are scored in the dream."""
+
+    horizon: int
+    action_noise: float = 0.0
+    reward_range: tuple[float, float] | None = None
+    # Mean reward over each window counts only up to the cap, so that a controller gains nothing
+    # by leaving the region where M has seen data.
+    cap: float | None = None
+    cap_window: int = 1
+
+
+@torch.inference_mode()
+def dream_returns(
+    dream: Dream,
+    codec: ActionCodec,
+    population: Tensor,
+    starts: Starts,
+    trial: Trial,
+    rng: np.random.Generator,
+) -> Tensor:
+    """Imagined return of each controller from each start, `[P, B]`."""
+    # Every controller meets the same starts and the same noise, so ranks reflect skill, not luck.
+    z = dream.reset(starts, rng, len(population))
+    alive, drift = z.new_ones(z.shape[:2]), z.new_zeros(z.shape[1], codec.n_outputs)
+    rewards = []
+    for _ in range(trial.horizon):
+        fresh = torch.from_numpy(rng.standard_normal(drift.shape, np.float32)).to(z.device)
+        drift = NOISE_MEMORY * drift + NOISE_STEP * fresh
+        outputs = controller_outputs(population, z, dream.state.h)
+        z, reward, ended = dream.step(codec.actions(outputs, trial.action_noise * drift))
+        rewards.append(
+            alive * (reward.clamp(*trial.reward_range) if trial.reward_range else reward)
+        )
+        alive = alive * (1 - ended)
+    if trial.cap is None:
+        return torch.stack(rewards).sum(0)
+    windows = torch.stack(rewards).split(trial.cap_window)
+    return torch.stack([part.sum(0).clamp(max=trial.cap * len(part)) for part in windows]).sum(0)
+
+
+@torch.inference_mode()
+def starts_at(memory: Memory, moments: Sequence[tuple[Recording, int]], warm_up: int) -> Starts:
+    """The starts at rows of latent files, after up to `warm_up` steps of the same episode."""
+    z = np.zeros((len(moments), warm_up + 1, memory.latent_dim), np.float32)
+    actions = np.zeros((len(moments), warm_up + 1, memory.codec.space.dim), np.float32)
+    known = np.zeros((len(moments), warm_up, 1), np.float32)
+    for place, (file, row) in enumerate(moments):
+        steps = min(warm_up, row - _episode_start(file, row))
+        z[place, warm_up - steps :] = file.states(row - steps, row + 1)[:, 0]
+        actions[place, warm_up - steps :] = file.actions(row - steps, row + 1)
+        known[place, warm_up - steps :] = 1
+    zs, acts, mask = (torch.from_numpy(x).to(memory.skip.device) for x in (z, actions, known))
+    state = memory.initial_state(len(moments))
+    for t in range(warm_up):
+        state = State(*(part * mask[:, t] for part in memory.step(zs[:, t], acts[:, t], state)))
+    return Starts(zs[:, -1], *state)
+
+
+def random_moments(
+    files: Sequence[Recording], count: int, skip_stalled: int, rng: np.random.Generator
+) -> list[tuple[Recording, int]]:
+    """Recorded steps, leaving out those with no positive reward in the `skip_stalled` before."""
+    ends = np.cumsum([file.transitions for file in files])
+    moments: list[tuple[Recording, int]] = []
+    stalled: list[tuple[Recording, int]] = []
+    for position in rng.integers(ends[-1], size=4 * count).tolist():
+        number = int(np.searchsorted(ends, position, "right"))
+        file = files[number]
+        row = position - int(ends[number]) + file.transitions
+        # An episode's opening is never stalled: the agent must learn to get going.
+        opening = not skip_stalled or row - _episode_start(file, row) < 4 * skip_stalled
+        moving = opening or file.rewards(row - skip_stalled, row).max() > 0
+        (moments if moving else stalled).append((file, row))
+        if len(moments) == count:
+            break
+    return moments or stalled[:count]
+
+
+def _episode_start(file: Recording, row: int) -> int:
+    return int(file.bounds[np.searchsorted(file.bounds, row, "right") - 1])

@@ -1,0 +1,1 @@
+"""Simulators, and the preprocessing of what they show."""

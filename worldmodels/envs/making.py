@@ -1,0 +1,108 @@
+"""Makes the Gymnasium environment that a config names."""
+
+import importlib
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from worldmodels.config.schema import General
+from worldmodels.envs.observation import CAR_RACING
+from worldmodels.errors import WorldModelsError
+
+DEFAULT_STEP_LIMIT = 10_000
+_CLASSIC_ATARI = re.compile(r"[A-Z][A-Za-z0-9]+-v[04]")
+
+os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+
+
+def make_env(general: General, *, fast: bool = False, render: bool = False) -> gym.Env:
+    """The environment, always with a step limit. `fast` is a wish: only CarRacing has such a path."""
+    name, kwargs = general.game_name, dict[str, Any](general.env_kwargs)
+    if not name:
+        raise WorldModelsError("This needs a simulator: set general.game_name.")
+    if render:
+        kwargs["render_mode"] = "rgb_array"
+    try:
+        found = _find(name)
+        if isinstance(found, gym.envs.registration.EnvSpec):
+            if fast and name == CAR_RACING and not render and len(general.state_shape) == 3:
+                found = replace(found, entry_point=_fast_car_racing, disable_env_checker=True)
+                # Drawing at the final size saves a resize, but a crop counts in stock pixels.
+                direct = general.state_shape[:2] == (64, 64) and not general.crop_range
+                kwargs["side"] = 64 if direct else 96
+            # -1 leaves the limit to the one wrapper below.
+            env = gym.make(found, max_episode_steps=-1, **_without_limit(kwargs))
+            own_limit = kwargs.get("max_episode_steps") or found.max_episode_steps
+        else:
+            env = found(**kwargs)
+            if not isinstance(env, gym.Env):
+                raise TypeError(f"it returned {type(env).__name__}, not a gymnasium.Env")
+            own_limit = env.spec.max_episode_steps if env.spec else None
+    except WorldModelsError:
+        raise
+    except Exception as error:
+        raise WorldModelsError(
+            f"Cannot make the environment {name!r}: {type(error).__name__}: {error}"
+        ) from error
+    limit = general.max_episode_steps or own_limit or DEFAULT_STEP_LIMIT
+    return gym.wrappers.TimeLimit(env, limit)
+
+
+def registration(name: str) -> Any:
+    """What this process has registered under a name, for `register` in a worker."""
+    return gym.registry.get(name)
+
+
+def register(spec: Any) -> None:
+    if spec is not None:
+        gym.registry[spec.id] = spec
+
+
+def _without_limit(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+
+
+def _fast_car_racing(**kwargs: Any) -> gym.Env:
+    from worldmodels.envs.fast_car_racing import FastCarRacing
+
+    return FastCarRacing(**kwargs)
+
+
+def _find(name: str) -> Any:
+    """A registered spec, or the callable that "module:factory" names."""
+    module_name, _, name = name.rpartition(":")
+    if module_name:
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)
+        module = importlib.import_module(module_name)
+        if callable(factory := getattr(module, name, None)):
+            return factory
+    if name not in gym.registry:
+        name = _register_atari(name)
+    return gym.spec(name)
+
+
+def _register_atari(name: str) -> str:
+    """Atari games appear once ale_py is imported. Ids that it retired map to today's."""
+    certain = name.startswith("ALE/") or "NoFrameskip" in name
+    if not certain and not _CLASSIC_ATARI.fullmatch(name):
+        return name
+    base = name.rpartition("-")[0]
+    if any(spec.name == base and spec.namespace is None for spec in gym.registry.values()):
+        return name
+    try:
+        ale_py = importlib.import_module("ale_py")
+    except ImportError as error:
+        raise WorldModelsError(
+            f"{name} is not registered. If it is an Atari game, install the atari extra: "
+            'pip install ".[atari]" in the project\'s folder, or pip install ale-py.'
+        ) from error
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    return (
+        name if name in gym.registry or f"ALE/{base}-v5" not in gym.registry else f"ALE/{base}-v5"
+    )

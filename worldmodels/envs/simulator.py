@@ -1,0 +1,134 @@
+"""An environment as the pipeline sees it: states in, one decision for several steps."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from worldmodels.config.schema import General
+from worldmodels.envs.making import make_env
+from worldmodels.envs.observation import Preprocessor, is_image, pick
+from worldmodels.episode import Ending
+from worldmodels.errors import WorldModelsError
+from worldmodels.task import ActionSpace, Task
+
+
+class Simulator:
+    def __init__(self, general: General, *, fast: bool = False) -> None:
+        self.env = make_env(general, fast=fast, render=general.render)
+        try:
+            self.task = _describe(general, self.env)
+        except BaseException:
+            self.env.close()
+            raise
+        if self.task.rendered and self.env.render_mode != "rgb_array":
+            self.env.close()
+            self.env = make_env(general, render=True)
+        self._preprocess = Preprocessor(self.task)
+        inner: Any = self.env.unwrapped
+        self._draw = inner.frame if type(inner).__name__ == "FastCarRacing" else None
+        self.observation: Any = None  # the raw observation behind the latest state
+
+    def reset(self, seed: int) -> np.ndarray:
+        observation, _ = self.env.reset(seed=int(seed))
+        return self._look(observation)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, Ending | None]:
+        """Repeat an action `[A]`: the next state, the summed reward, and the ending if any."""
+        value, total = self.task.action_space.to_env(action), 0.0
+        for _ in range(self.task.action_repeat):
+            observation, reward, terminated, truncated, _ = self.env.step(value)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return self._look(observation), total, Ending.of(terminated, truncated)
+
+    def _look(self, observation: Any) -> np.ndarray:
+        if self._draw is not None:
+            observation = self._draw()
+        elif self.task.rendered:
+            observation = self.env.render()
+        self.observation = observation
+        return self._preprocess(observation)
+
+    def picture(self) -> np.ndarray:
+        """The latest observation for people: uncropped, in colour, and at most 256 pixels high."""
+        height, width, _ = self._preprocess.frame(self.observation).shape
+        shrink = max(height / 256, 1)
+        shape = (round(height / shrink), round(width / shrink), 3)
+        whole = self.task.model_copy(update={"env_id": "", "crop_range": "", "state_shape": shape})
+        return Preprocessor(whole)(self.observation)
+
+    def close(self) -> None:
+        self.env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def leaves(space: gym.Space, path: str = "") -> Iterator[tuple[str, gym.Space]]:
+    """The innermost spaces, by `observation_key`."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.spaces
+        for name, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
+            yield from leaves(part, f"{path}/{name}" if path else str(name))
+    else:
+        yield path, space
+
+
+def _describe(general: General, env: gym.Env) -> Task:
+    space, key = env.observation_space, general.observation_key
+    keys = [name for name, _ in leaves(space) if name]
+    if key and not any(f"{name}/".startswith(f"{key}/") for name in keys):
+        raise WorldModelsError(
+            f"general.observation_key = {key!r} is not in the observation, which has "
+            f"{', '.join(keys) or 'no keys'}."
+        )
+    rendered, pixel_range = False, None
+    if len(general.state_shape) == 3:
+        chosen = pick(space, key) if key else space
+        images = {name: part for name, part in leaves(chosen, key) if is_image(part.shape)}
+        rendered = general.render or not images
+        if rendered:
+            key = ""
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise WorldModelsError(
+                    f"{general.game_name} shows no image and has no rgb_array render mode. To "
+                    f"learn from its numbers, set general.state_shape = [{flat_size(chosen)}]."
+                )
+        elif len(images) > 1:
+            raise WorldModelsError(
+                f"The observation holds several images ({', '.join(images)}). "
+                "Choose one with general.observation_key."
+            )
+        else:
+            ((key, image),) = images.items()
+            pixel_range = _pixel_range(image)
+    return Task(
+        env_id=general.game_name,
+        env_kwargs=general.env_kwargs,
+        action_space=ActionSpace.of(env.action_space),
+        action_repeat=general.action_repeat,
+        steps_per_second=env.metadata.get("render_fps") or 30,
+        observation_space=" ".join(str(space).split())[:500],
+        state_shape=general.state_shape,
+        crop_range=general.crop_range,
+        observation_key=key,
+        rendered=rendered,
+        pixel_range=pixel_range,
+    )
+
+
+def flat_size(space: gym.Space) -> int:
+    return sum(int(np.prod(part.shape or ())) for _, part in leaves(space))
+
+
+def _pixel_range(space: gym.Space) -> tuple[float, float] | None:
+    if not isinstance(space, gym.spaces.Box):
+        return 0.0, 1.0
+    black, white = float(space.low.min()), float(space.high.max())
+    return (black, white) if np.isfinite(white - black) and black < white else None

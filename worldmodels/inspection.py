@@ -1,0 +1,81 @@
+"""Describes and checks a recording or latent file."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from worldmodels.episode import Ending
+from worldmodels.errors import WorldModelsError
+from worldmodels.store import parts
+from worldmodels.store.recording import PathLike, Recording
+
+
+def info(path: PathLike) -> dict[str, Any]:
+    """What a file holds, counting what an interrupted command saved. Reads all, changes nothing."""
+    path = Path(path)
+    unjoined = parts.pending(path)
+    pieces = unjoined if unjoined and not path.exists() else [path, *unjoined]
+    lengths: list[int] = []
+    endings: list[int] = []
+    returns: list[float] = []
+    warnings: list[str] = []
+    constant = True
+    for piece in reversed(pieces):
+        with Recording(piece) as file:
+            _verify(file)
+            try:
+                file.check_finite()
+            except WorldModelsError as problem:
+                warnings.append(str(problem))
+            lengths += file.lengths.tolist()
+            endings += file.columns["ending"].tolist()
+            returns += [float(file.rewards(*file.span(i)).sum()) for i in range(len(file))]
+            constant = constant and is_constant(file)
+            header, version = file.header, file.version
+    if constant and sum(lengths) > 1:
+        warnings.append(CONSTANT_WARNING.format(path))
+    if unjoined:
+        warnings.append(f"A command is still writing {path}, or was interrupted: repeat it.")
+    finite = [value for value in returns if np.isfinite(value)]
+    return {
+        "kind": "latents" if header.latent else "recording",
+        "format_version": version,
+        "env_id": header.env.get("env_id"),
+        "episodes": len(lengths),
+        "transitions": sum(lengths),
+        "state_shape": list(header.state_shape),
+        "state_dtype": str(header.state_dtype),
+        "action_dim": header.action_dim,
+        "action_dtype": str(header.action_dtype),
+        "chunk_size": header.chunk_size,
+        "shortest_episode": min(lengths, default=None),
+        "longest_episode": max(lengths, default=None),
+        "mean_return": float(np.mean(finite)) if finite else None,
+        "endings": {ending.name.lower(): endings.count(ending) for ending in Ending},
+        "vae": header.meta.get("vae"),
+        "warnings": warnings,
+    }
+
+
+CONSTANT_WARNING = (
+    "The states in {} are constant, so there is nothing to learn. "
+    "Check that the environment draws, and general.crop_range."
+)
+
+
+def is_constant(file: Recording) -> bool:
+    if not len(file):
+        return True
+    first = file.states(0, 1)
+    return all((file.states(*slab) == first).all() for slab in file.slabs(0, file.transitions))
+
+
+def _verify(file: Recording) -> None:
+    for index in range(len(file)):
+        file.final_state(index)
+        found = file.compute_digest(index)
+        if file.version and found != file.digests[index]:
+            raise WorldModelsError(
+                f"{file.path}: episode {index} is not what was recorded. It was edited or damaged."
+            )

@@ -1,0 +1,78 @@
+"""Between stored actions, the inputs of M, and the outputs of C."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels.errors import WorldModelsError
+from worldmodels.task import PEDAL_BRAKE, PEDAL_IDLE, ActionSpace
+
+
+class ActionCodec:
+    """`action_map = "pedal"` drives (steer, gas, brake) with two outputs: steering and a pedal."""
+
+    def __init__(self, space: ActionSpace, action_map: str = "direct") -> None:
+        self.space, self.pedal = space, action_map == "pedal"
+        if self.pedal and not (space.continuous and space.dim == 3):
+            raise WorldModelsError(
+                f'es_training.action_map = "pedal" needs (steer, gas, brake), not {space}. '
+                'Set it to "direct".'
+            )
+        self.choices = [] if space.continuous else space.choices
+        self.n_features = sum(self.choices) or space.dim
+        # A choice between two needs one output; any other, one for each option.
+        self._widths = [1 if size == 2 else size for size in self.choices]
+        self.n_outputs = 2 if self.pedal else sum(self._widths) or space.dim
+        low, high = space.bounds
+        bounded = np.isfinite(low) & np.isfinite(high)
+        lowest, highest = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        self._constants = {
+            "low": low,
+            "high": high,
+            "bounded": bounded,
+            "centre": np.where(bounded, (lowest + highest) / 2, np.clip(0, low, high)),
+            "reach": (highest - lowest) / 2,
+        }
+        self._cache: dict[Any, list[Tensor]] = {}
+
+    def _on(self, like: Tensor) -> list[Tensor]:
+        if like.device not in self._cache:
+            with torch.inference_mode(False):
+                self._cache[like.device] = [
+                    torch.tensor(value, dtype=torch.float32, device=like.device)
+                    for value in self._constants.values()
+                ]
+        return self._cache[like.device]
+
+    def features(self, actions: Tensor) -> Tensor:
+        """`[..., A]` as M takes it: one-hot choices, or numbers scaled to [-1, 1]."""
+        low, _, _, centre, reach = self._on(actions)
+        if self.space.continuous:
+            return (actions - centre) / reach.clamp(min=1e-8)
+        indices = (actions - low).unbind(-1)
+        hot = [
+            index[..., None] == torch.arange(size, device=actions.device)
+            for index, size in zip(indices, self.choices, strict=True)
+        ]
+        return torch.cat(hot, -1).float()
+
+    def actions(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
+        """The actions `[..., A]` that C's outputs stand for. Noise is added after the tanh."""
+        low, high, bounded, centre, reach = self._on(outputs)
+        if not self.space.continuous:
+            parts = (outputs if noise is None else outputs + noise).split(self._widths, -1)
+            chosen = [
+                (part[..., 0] > 0).long() if size == 2 else part.argmax(-1)
+                for part, size in zip(parts, self.choices, strict=True)
+            ]
+            return torch.stack(chosen, -1) + low
+        y = outputs.tanh() if self.pedal else torch.where(bounded > 0, outputs.tanh(), outputs)
+        if noise is not None:
+            y = y + noise
+        if self.pedal:
+            steer, pedal = y.unbind(-1)
+            gas, brake = pedal + PEDAL_IDLE, (-pedal - PEDAL_IDLE).clamp(max=PEDAL_BRAKE)
+            return torch.stack([steer, gas, brake], -1).clamp(low, high)
+        return (centre + reach * y).clamp(low, high)

@@ -1,0 +1,49 @@
+"""What M is trained on, and the baselines that its likelihood is held against."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from worldmodels.models.mdn_rnn import Memory
+
+
+class Batch(NamedTuple):
+    z: Tensor  # [B, T + 1, Z]
+    actions: Tensor  # [B, T, A]
+    rewards: Tensor  # [B, T]
+    terminated: Tensor  # [B, T]
+    mask: Tensor  # [B, T], step t exists
+    next_mask: Tensor  # [B, T], step t + 1 exists too
+
+
+class Losses(NamedTuple):
+    """Means over the steps that exist."""
+
+    nll: Tensor  # of the next latent, for each dimension
+    reward: Tensor  # squared error, in variances of the reward
+    termination: Tensor  # cross-entropy
+
+
+def memory_losses(model: Memory, batch: Batch) -> Losses:
+    mixture, reward, end_logit = model(batch.z[:, :-1], batch.actions)
+    ended = binary_cross_entropy_with_logits(end_logit, batch.terminated.float(), reduction="none")
+    return Losses(
+        _mean(-mixture.log_prob(batch.z[:, 1:]).mean(-1), batch.next_mask),
+        _mean(((reward - batch.rewards) / model.reward_std).square(), batch.mask),
+        _mean(ended, batch.mask),
+    )
+
+
+def repeat_last_nll(batch: Batch, *, fit_spread: bool) -> Tensor:
+    """The NLL of a Gaussian on the last latent, at the best spread for each dimension or at 1."""
+    change = (batch.z[:, 1:] - batch.z[:, :-1]).square() * batch.next_mask[..., None]
+    squared = change.sum((0, 1)) / batch.next_mask.sum().clamp(min=1)
+    variance = squared.clamp(min=1e-12) if fit_spread else torch.ones_like(squared)
+    return (squared / variance + variance.log() + math.log(2 * math.pi)).mean() / 2
+
+
+def _mean(values: Tensor, mask: Tensor) -> Tensor:
+    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)

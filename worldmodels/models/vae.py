@@ -1,0 +1,154 @@
+"""V: a variational autoencoder from one state to a latent vector z."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+DENSE_WIDTH = 256
+# A vector has few numbers, so unweighted its error would lose to the KL and z would be noise.
+VECTOR_ERROR_WEIGHT = 100
+
+
+class VAE(nn.Module):
+    """Convolutional for uint8 frames `[height, width, channels]`, dense for vectors.
+
+    `channels` is the first layer's width: 32 with the "paper" decoder is the paper's network.
+    """
+
+    offset: Tensor
+    scale: Tensor
+
+    def __init__(
+        self, state_shape: Sequence[int], latent_dim: int, channels: int, decoder: str
+    ) -> None:
+        super().__init__()
+        self.state_shape, self.latent_dim = tuple(state_shape), latent_dim
+        self.pixels = len(state_shape) == 3
+        if self.pixels:
+            self.encoder = _conv_encoder(self.state_shape, latent_dim, channels)
+            make = _paper_decoder if decoder == "paper" else _light_decoder
+            self.decoder = make(self.state_shape, latent_dim, channels)
+        else:
+            self.encoder = _dense(state_shape[0], 2 * latent_dim)
+            self.decoder = _dense(latent_dim, state_shape[0])
+        # Brings frames to [-0.5, 0.5]; `standardise` sets them for vectors.
+        size = () if self.pixels else self.state_shape
+        self.register_buffer("offset", torch.full(size, 127.5 if self.pixels else 0.0))
+        self.register_buffer("scale", torch.full(size, 255.0 if self.pixels else 1.0))
+
+    def standardise(self, vectors: Tensor) -> None:
+        """Measure each number of a vector from its mean, in its deviations."""
+        deviation = vectors.std(0, correction=0)
+        self.offset.copy_(vectors.mean(0))
+        self.scale.copy_(torch.where(deviation > 1e-6, deviation, 1.0))
+
+    def _normalise(self, states: Tensor) -> Tensor:
+        x = (states.float() - self.offset) / self.scale
+        return x.permute(0, 3, 1, 2) if self.pixels else x
+
+    def _encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_var = self.encoder(x * 2 if self.pixels else x).chunk(2, -1)
+        return mean, log_var
+
+    def _decode(self, z: Tensor) -> Tensor:
+        x = self.decoder(z)
+        return x[:, :, : self.state_shape[0], : self.state_shape[1]] if self.pixels else x
+
+    def encode(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and log variance of z, `[B, Z]` each."""
+        return self._encode(self._normalise(states))
+
+    def decode(self, z: Tensor) -> Tensor:
+        """States like those that `encode` takes."""
+        x = self._decode(z)
+        if not self.pixels:
+            return x * self.scale + self.offset
+        return (x.permute(0, 2, 3, 1) * self.scale + self.offset).round().clamp(0, 255).byte()
+
+    def losses(self, states: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Summed squared error and KL of each state, `[B]` each, for standard `noise` `[B, Z]`."""
+        x = self._normalise(states)
+        mean, log_var = self._encode(x)
+        reconstruction = self._decode(mean + (log_var / 2).exp() * noise)
+        error = (reconstruction - x).square().sum(tuple(range(1, x.ndim)))
+        return error if self.pixels else error * VECTOR_ERROR_WEIGHT, kl_divergence(mean, log_var)
+
+
+def kl_divergence(mean: Tensor, log_var: Tensor) -> Tensor:
+    """KL(N(mean, var) || N(0, 1)) = sum of (mean^2 + var - log var - 1) / 2."""
+    return (mean.square() + log_var.exp() - log_var - 1).sum(-1) / 2
+
+
+def _dense(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, DENSE_WIDTH),
+        nn.ReLU(),
+        nn.Linear(DENSE_WIDTH, DENSE_WIDTH),
+        nn.ReLU(),
+        nn.Linear(DENSE_WIDTH, outputs),
+    )
+
+
+def _conv_encoder(shape: tuple[int, ...], latent_dim: int, channels: int) -> nn.Sequential:
+    """The paper's four 4x4 convolutions of stride 2, or as many as a smaller frame allows."""
+    height, width, depth = shape
+    layers: list[nn.Module] = []
+    for level in range(4):
+        if min(height, width) < 6:
+            break
+        # The paper's size needs no padding; at other sizes the last rows would go unseen.
+        pad = 0 if shape[:2] == (64, 64) else 2 if height % 2 or width % 2 else 1
+        layers += [nn.Conv2d(depth, channels << level, 4, 2, pad), nn.ReLU(inplace=True)]
+        height, width = ((side + 2 * pad - 4) // 2 + 1 for side in (height, width))
+        depth = channels << level
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(depth * height * width, 2 * latent_dim))
+
+
+class _Grid(nn.Module):
+    """Rows of features as a channels-last image, the layout in which CPUs convolve fastest."""
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.size = height, width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.view(len(x), *self.size, -1).permute(0, 3, 1, 2)
+
+
+def _light_decoder(shape: tuple[int, ...], latent_dim: int, channels: int) -> nn.Sequential:
+    """Works at a quarter of the frame's size, and paints a 4x4 patch from each place."""
+    height, width = (math.ceil(side / 8) for side in shape[:2])
+    depth = 2 * channels
+    return nn.Sequential(
+        nn.Linear(latent_dim, DENSE_WIDTH),
+        nn.ReLU(inplace=True),
+        nn.Linear(DENSE_WIDTH, height * width * depth),
+        nn.ReLU(inplace=True),
+        _Grid(height, width),
+        nn.ConvTranspose2d(depth, depth, 4, 2, 1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(depth, 16 * shape[2], 3, 1, 1),
+        nn.PixelShuffle(4),
+    )
+
+
+class _CentredSigmoid(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.sigmoid() - 0.5
+
+
+def _paper_decoder(shape: tuple[int, ...], latent_dim: int, channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(latent_dim, 32 * channels),
+        _Grid(1, 1),
+        nn.ConvTranspose2d(32 * channels, 4 * channels, 5, 2),
+        nn.ReLU(inplace=True),
+        nn.ConvTranspose2d(4 * channels, 2 * channels, 5, 2),
+        nn.ReLU(inplace=True),
+        nn.ConvTranspose2d(2 * channels, channels, 6, 2),
+        nn.ReLU(inplace=True),
+        nn.ConvTranspose2d(channels, shape[2], 6, 2),
+        _CentredSigmoid(),
+    )

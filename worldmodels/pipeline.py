@@ -1,0 +1,60 @@
+"""`wm run`: the stages in order, round after round."""
+
+import json
+from typing import Any
+
+from worldmodels.plots.learning_curve import draw_learning_curve
+from worldmodels.progress import log
+from worldmodels.run_folder import RunFolder
+from worldmodels.stages.convert import convert
+from worldmodels.stages.evaluate import evaluate
+from worldmodels.stages.record import record
+from worldmodels.stages.train_es import train_es
+from worldmodels.stages.train_mem import train_mem
+from worldmodels.stages.train_vae import train_vae
+from worldmodels.store.atomic import write_bytes
+
+
+def check_changes(run: RunFolder) -> None:
+    """Refuse a change that no remaining work would apply."""
+    rounds = run.config.run.rounds
+    if rounds < run.round and "run.rounds" in run.changes:
+        raise run.refusal("run.rounds", f"this run has reached round {run.round}")
+    if "general.seed" in run.changes and run.rollouts.exists():
+        raise run.refusal("general.seed", "this run has begun")
+    for key in run.changes:
+        if _finished(run) and not key.startswith("run."):
+            raise run.refusal(key, "this run is finished", ", raise run.rounds")
+
+
+def run_rounds(run: RunFolder) -> dict[str, Any]:
+    """Each stage skips what it has done already, so the same call resumes."""
+    config = run.config
+    for key in run.changes:
+        log.info(f"{key} is {config.flat()[key]!r} from here on")
+    while not _finished(run):
+        log.info(f"--- Round {run.round + run.evolved} of {config.run.rounds}")
+        if config.general.game_name:
+            with run.timing("record"):
+                record(run, fill_round=True)
+        elif run.evolved:
+            run.round, run.evolved = run.round + 1, False
+            run.save()
+        for stage in (train_vae, convert, train_mem, train_es):
+            with run.timing(stage.__name__):
+                stage(run)
+
+    curve = run.path / "learning_curve.png"
+    draw_learning_curve(run.rounds_table, curve, config.es_training.horizon)
+    result: dict[str, Any] = {"run_dir": str(run.path)}
+    if config.general.game_name and config.run.eval_episodes:
+        with run.timing("evaluate"):
+            animation = run.path / "agent.gif"
+            scores = evaluate(run, run.best_agent(), config.run.eval_episodes, animation=animation)
+        write_bytes(run.path / "evaluation.json", (json.dumps(scores, indent=2) + "\n").encode())
+        result |= scores
+    return result
+
+
+def _finished(run: RunFolder) -> bool:
+    return run.evolved and run.round >= run.config.run.rounds

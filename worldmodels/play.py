@@ -1,0 +1,119 @@
+"""Real episodes as jobs for workers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from worldmodels.agent import Mind, MindPolicy, Noise, one_thread
+from worldmodels.config.schema import General
+from worldmodels.envs import making
+from worldmodels.envs.simulator import Simulator
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.explore import Explorers
+from worldmodels.rollout import Policy, rollout
+from worldmodels.store.weights import Weights
+from worldmodels.task import Task
+from worldmodels.workers import Workers
+
+FILM_FRAMES = 500
+
+# Kept from job to job, because some simulators take seconds to start.
+_simulators: dict[tuple[str, bool], list[Simulator]] = {}
+
+
+@dataclass(frozen=True)
+class Play:
+    """Episodes to play, one for each seed."""
+
+    general: General
+    agent: str | Weights  # an explorer's name, or a trained agent
+    seeds: Sequence[int]
+    fast: bool = False
+    controllers: np.ndarray | None = None  # [episodes, Z + H + 1, outputs], for the agent's own
+    noise: tuple[float, float] | None = None
+    hold: int = 1
+    stall_limit: int = 0
+    keep_states: bool = False
+    film: bool = False  # the first episode comes back with raw observations as its states
+    # Batches never depend on the number of workers, so neither does the rounding.
+    batch: int = 8
+    registration: Any = None
+
+
+def play(workers: Workers, request: Play) -> Iterator[list[Episode]]:
+    """Batches of finished episodes, in the seeds' order."""
+    # A script may have registered the environment in this process only.
+    request = replace(request, registration=making.registration(request.general.game_name))
+
+    def jobs() -> Iterator[Play]:
+        for first in range(0, len(request.seeds), request.batch):
+            part = slice(first, first + request.batch)
+            controllers = None if request.controllers is None else request.controllers[part]
+            film = request.film and first == 0
+            yield replace(request, seeds=request.seeds[part], controllers=controllers, film=film)
+
+    return workers.map(_play_batch, jobs())
+
+
+def task_of(general: General) -> Task:
+    with Simulator(general) as simulator:
+        return simulator.task
+
+
+def check_agent_fits(agent: Weights, task: Task) -> None:
+    own = Mind(agent).task
+    for key in ("state_shape", "crop_range", "action_repeat"):
+        if getattr(own, key) != getattr(task, key):
+            raise WorldModelsError(
+                f"{agent.origin} was trained with general.{key} = {getattr(own, key)!r}, "
+                f"not {getattr(task, key)!r}."
+            )
+    if not task.action_space.holds(own.action_space):
+        raise WorldModelsError(
+            f"{agent.origin} gives {own.action_space}, but {task.env_id} takes {task.action_space}."
+        )
+
+
+def close_simulators() -> None:
+    while _simulators:
+        for simulator in _simulators.popitem()[1]:
+            simulator.close()
+
+
+def _play_batch(job: Play) -> list[Episode]:
+    making.register(job.registration)
+    key = job.general.model_dump_json(), job.fast
+    if key not in _simulators:
+        close_simulators()
+    held = _simulators.setdefault(key, [])
+    while len(held) < len(job.seeds):
+        held.append(Simulator(job.general, fast=job.fast))
+    film: list[np.ndarray] = []
+
+    def shoot() -> None:
+        if len(film) < FILM_FRAMES:
+            film.append(held[0].picture())
+
+    with one_thread():
+        episodes = rollout(
+            held[: len(job.seeds)],
+            _policy(job, held[0].task),
+            job.seeds,
+            keep_states=job.keep_states,
+            stall_limit=job.stall_limit,
+            on_step=shoot if job.film else None,
+        )
+    if job.film:
+        episodes[0] = replace(episodes[0], states=np.stack(film[: len(episodes[0])]))
+    return episodes
+
+
+def _policy(job: Play, task: Task) -> Policy:
+    if isinstance(job.agent, str):
+        return Explorers(job.agent, task.action_space, job.hold, job.seeds)
+    mind = Mind(job.agent)
+    noise = None if job.noise is None else Noise(mind.codec, job.noise, job.hold, job.seeds)
+    return MindPolicy(mind, len(job.seeds), controllers=job.controllers, noise=noise)

@@ -1,0 +1,50 @@
+"""Draws grids of states, and saves figures."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from worldmodels.models.vae import VAE
+from worldmodels.store.atomic import write_bytes
+
+GAP = 2  # pixels between the cells of a grid
+
+
+def as_pictures(states: np.ndarray, vae: VAE) -> np.ndarray:
+    """States as RGB images `[B, height, width, 3]`. A vector becomes a bar for each number."""
+    if vae.pixels:
+        return np.broadcast_to(states, (*states.shape[:3], 3))
+    deviations = (states - vae.offset.cpu().numpy()) / vae.scale.cpu().numpy()
+    heights = deviations[:, None, np.arange(64) * states.shape[1] // 64]
+    levels = np.linspace(3, -3, 64)[:, None]
+    inside = (np.minimum(heights, 0) - 0.05 <= levels) & (levels <= np.maximum(heights, 0) + 0.05)
+    return np.where(inside[..., None], (31, 119, 180), (238, 238, 238)).astype(np.uint8)
+
+
+def grid(cells: np.ndarray, rows: Sequence[str], columns: Sequence[str], title: str) -> Figure:
+    """`cells` is `[rows, columns, height, width, 3]`."""
+    padded = np.pad(cells, [(0, 0), (0, 0), (0, GAP), (0, GAP), (0, 0)], constant_values=255)
+    height, width = padded.shape[2:4]
+    mosaic = padded.swapaxes(1, 2).reshape(len(cells) * height, -1, 3)
+    inches = np.array(mosaic.shape[1::-1]) / max(height, width)
+    left, top = 1.6, 0.75
+    size = np.array([max(inches[0] + left + 0.1, 7), inches[1] + top + 0.1])
+    figure = Figure(figsize=(size[0], size[1]))
+    axes = figure.add_axes((left / size[0], 0.1 / size[1], *(inches / size)))
+    axes.imshow(mosaic, interpolation="nearest")
+    axes.set_xticks((np.arange(len(columns)) + 0.5) * width, columns)
+    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, rows)
+    axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    axes.set_frame_on(False)
+    figure.suptitle(title, y=1 - 0.12 / size[1], parse_math=False)
+    return figure
+
+
+def save_figure(path: Path, figure: Figure) -> Path:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=100, pil_kwargs={"compress_level": 3})
+    write_bytes(path, image.getvalue())
+    return path

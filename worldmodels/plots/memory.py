@@ -1,0 +1,118 @@
+"""Imagined rollouts beside what really happened."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from worldmodels import checkpoints, seeding
+from worldmodels.dream import Dream, starts_at
+from worldmodels.errors import WorldModelsError
+from worldmodels.models.mdn_rnn import Memory
+from worldmodels.plots.canvas import as_pictures, grid, save_figure
+from worldmodels.store import weights
+from worldmodels.store.recording import PathLike, Recording, open_all
+
+
+class MemoryVisualization:
+    """A training callback that draws a grid into `folder` after each epoch.
+
+    M warms up on real steps, then dreams on under the recorded actions. Each of `n_episodes` gives
+    a real row and a dreamt row; after the start come `n_rollouts` columns, `step` steps apart.
+    The real row comes from the recording, or is decoded from the latents if that is gone.
+    """
+
+    def __init__(
+        self,
+        latents: PathLike,
+        vae: PathLike,
+        folder: PathLike,
+        *,
+        episodes: Sequence[int] | None = None,
+        n_episodes: int = 4,
+        n_rollouts: int = 8,
+        step: int = 4,
+        warm_up: int = 12,
+        temperature: float = 1.0,
+    ) -> None:
+        if min(n_episodes, n_rollouts, step) < 1 or min(warm_up, temperature) < 0:
+            raise WorldModelsError(
+                "n_episodes, n_rollouts and step must be at least 1; warm_up and temperature, 0."
+            )
+        self._latents, self._folder = Path(latents), Path(folder)
+        self._vae_weights = weights.load(Path(vae), "vae")
+        self._vae = checkpoints.vae_from(self._vae_weights)
+        self._episodes, self._count = episodes, n_episodes
+        self._offsets = np.arange(n_rollouts + 1) * step
+        self._warm_up, self._temperature = warm_up, temperature
+
+    def on_epoch_end(self, model: Memory | PathLike, name: str) -> Path:
+        """Draw `name`.png for a model in training, or for a checkpoint file."""
+        if isinstance(model, str | os.PathLike):
+            saved = weights.load(Path(model), "memory")
+            checkpoints.check_pair(
+                saved.origin, saved.meta["vae"], self._vae_weights, "wm train-mem"
+            )
+            model = checkpoints.memory_from(saved)
+        return save_figure(self._folder / f"{name}.png", self._figure(model, name))
+
+    def _figure(self, memory: Memory, name: str) -> Figure:
+        rows, labels = [], []
+        with open_all([self._latents], latent=True) as (file,):
+            checkpoints.check_latents(file, self._vae_weights)
+            for index in self._choose(file):
+                first, end = file.span(index)
+                spare = max(end - first - 1 - int(self._offsets[-1]), 0)
+                start = first + max(min(self._warm_up, spare), spare // 3)
+                shown = [start + int(offset) for offset in self._offsets if start + offset < end]
+                dreamt = imagine(memory, file, start, shown[-1], self._warm_up, self._temperature)
+                for states in (
+                    self._real(file, index, shown),
+                    self._decode(dreamt[np.subtract(shown, start)]),
+                ):
+                    pictures = as_pictures(states, self._vae)
+                    blank = [(0, len(self._offsets) - len(shown)), (0, 0), (0, 0), (0, 0)]
+                    rows.append(np.pad(pictures, blank, constant_values=255))
+                labels += [f"episode {index}, real\nt = {start - first}", "dream"]
+        columns = ["start", *(f"t + {offset}" for offset in self._offsets[1:])]
+        return grid(np.stack(rows), labels, columns, f"M under the recorded actions: {name}")
+
+    def _choose(self, file: Recording) -> list[int]:
+        """The newest episodes that fill a row, then the longest of the others."""
+        if not len(file):
+            raise WorldModelsError(f"{file.path} has no episodes to draw.")
+        full = self._warm_up + self._offsets[-1] + 1
+        ranked = sorted(
+            self._episodes or range(len(file)), key=lambda i: (min(file.lengths[i], full), i)
+        )
+        return sorted(ranked[-self._count :])
+
+    def _real(self, file: Recording, index: int, rows: list[int]) -> np.ndarray:
+        path = file.path.parent / str(file.header.meta.get("recording", ""))
+        with suppress(WorldModelsError), Recording(path) as frames:
+            same = (
+                index < len(frames)
+                and frames.compute_digest(index) == file.columns["source"][index]
+            )
+            if same and frames.span(index) == file.span(index):
+                return frames.as_inputs(np.concatenate([frames.states(r, r + 1) for r in rows]))
+        return self._decode(np.concatenate([file.states(row, row + 1)[:, 0] for row in rows]))
+
+    @torch.no_grad()
+    def _decode(self, z: np.ndarray) -> np.ndarray:
+        return self._vae.decode(torch.from_numpy(z).float()).numpy()
+
+
+def imagine(
+    memory: Memory, file: Recording, start: int, last: int, warm_up: int, temperature: float
+) -> np.ndarray:
+    """The latents of rows `start` to `last`, dreamt from the first under the recorded actions."""
+    dream = Dream(memory, temperature)
+    z = [dream.reset(starts_at(memory, [(file, start)], warm_up), seeding.generator("picture"))]
+    for action in torch.from_numpy(file.actions(start, last)).float().to(z[0].device):
+        z.append(dream.step(action.view(1, 1, -1))[0])
+    return torch.cat(z)[:, 0].cpu().numpy()

@@ -1,0 +1,50 @@
+"""Plays a batch of episodes in step, so that a network runs once for all of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from worldmodels.envs.simulator import Simulator
+from worldmodels.episode import Ending, Episode
+
+
+class Policy(Protocol):
+    def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Actions `[B, A]` for the episodes `rows` `[B]` that are still running."""
+
+
+def rollout(
+    simulators: Sequence[Simulator],
+    policy: Policy,
+    seeds: Sequence[int],
+    *,
+    keep_states: bool = False,
+    stall_limit: int = 0,
+    on_step: Callable[[], None] | None = None,
+) -> list[Episode]:
+    """One episode for each seed. After `stall_limit` decisions in a row with no positive reward,
+    an episode is cut short."""
+    space = simulators[0].task.action_space
+    latest = [sim.reset(seed) for sim, seed in zip(simulators, seeds, strict=True)]
+    steps: list[list[tuple[np.ndarray, np.ndarray, float]]] = [[] for _ in seeds]
+    stalled = [0] * len(seeds)
+    finished: dict[int, Episode] = {}
+    nothing = np.empty(0)
+    while live := [row for row in range(len(seeds)) if row not in finished]:
+        if on_step is not None:
+            on_step()
+        chosen = policy.act(np.stack([latest[row] for row in live]), np.array(live))
+        for row, action in zip(live, space.typed(chosen), strict=True):
+            seen = latest[row] if keep_states else nothing
+            latest[row], reward, ending = simulators[row].step(action)
+            steps[row].append((seen, action, reward))
+            stalled[row] = 0 if reward > 0 else stalled[row] + 1
+            if ending is None and 0 < stall_limit <= stalled[row]:
+                ending = Ending.CUT_SHORT
+            if ending is not None:
+                states, actions, rewards = (np.array(x) for x in zip(*steps[row], strict=True))
+                final = latest[row] if keep_states else None
+                finished[row] = Episode(states, actions, rewards, ending, final, seeds[row])
+                steps[row].clear()
+    return [finished[row] for row in range(len(seeds))]

@@ -1,0 +1,221 @@
+"""A run folder: its files, its config, and which round it is in."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from worldmodels import checkpoints, seeding
+from worldmodels.config.loading import DEFAULT_PRESET, ConfigSource, load_config, validate
+from worldmodels.config.schema import Config, General
+from worldmodels.errors import WorldModelsError
+from worldmodels.explore import EXPLORERS
+from worldmodels.store import metrics, parts, weights
+from worldmodels.store.atomic import write_bytes
+from worldmodels.store.weights import Weights
+from worldmodels.workers import Workers
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+AGENT_FILE = "agent.safetensors"
+
+# Settings that a file bakes in.
+_RECORDED = ("game_name", "env_kwargs", "state_shape", "crop_range", "observation_key", "render", "action_repeat")  # fmt: skip
+_BAKED_IN = {
+    "rollouts": [f"general.{key}" for key in _RECORDED],
+    "vae": [f"vae_training.{key}" for key in ("latent_space_dim", "channels", "decoder")],
+    "memory": ["rnn_training.hidden_units", "rnn_training.n_gaussians"],
+}
+
+
+@dataclass
+class RunFolder:
+    path: Path
+    config: Config
+    round: int = 1
+    evolved: bool = False  # this round's controller is done, so the next recording starts a round
+    changes: dict[str, Any] = field(default_factory=dict)  # the stored values of changed settings
+    untrusted: bool = False
+    workers: Workers = field(default_factory=lambda: Workers(1))
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    @classmethod
+    def read(
+        cls, path: Path, source: ConfigSource | None, overrides: Mapping[str, Any] | None = None
+    ) -> "RunFolder":
+        """The folder under a config, or with `source=None` under its own. Writes nothing there."""
+        if path.exists() and not path.is_dir():
+            raise WorldModelsError(f"{path} is a file, but a run folder is needed here.")
+        stored = _read_run_file(path)
+        fallback = DEFAULT_PRESET if stored is None else stored.config
+        run = cls(path, load_config(fallback if source is None else source, overrides))
+        if stored is not None:
+            run.round, run.evolved = stored.round, stored.evolved
+            new = run.config.flat()
+            run.changes = {key: old for key, old in stored.config.flat().items() if old != new[key]}
+        given = source is not None or "general.game_name" in (overrides or {})
+        run.untrusted = not _trusted(run.config.general, given, stored and stored.config.general)
+        return run
+
+    def check_changes(self) -> None:
+        for name, keys in _BAKED_IN.items():
+            file = getattr(self, name)
+            for key in keys:
+                # A recording can outlive its simulator.
+                dropped = key == "general.game_name" and not self.config.general.game_name
+                if key in self.changes and not dropped and (file.exists() or parts.pending(file)):
+                    raise self.refusal(key, f"{file} was made with it")
+
+    def refusal(self, key: str, reason: str, remedy: str = "") -> WorldModelsError:
+        return WorldModelsError(
+            f"Cannot change {key} from {self.changes[key]!r} to {self.config.flat()[key]!r}: "
+            f"{reason}.\nKeep the old value{remedy}, or start a new run folder with -d."
+        )
+
+    def save(self) -> None:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "round": self.round,
+            "evolved": self.evolved,
+            "config": self.config.model_dump(mode="json"),
+        }
+        write_bytes(self.path / RUN_FILE, (json.dumps(content, indent=2) + "\n").encode())
+
+    @property
+    def seed(self) -> int:
+        return self.config.general.seed
+
+    @property
+    def env(self) -> General:
+        """The settings to make the environment from."""
+        if self.untrusted:
+            name = self.config.general.game_name
+            raise WorldModelsError(
+                f"{self.path / RUN_FILE} asks to run the code {name!r}. If you trust it and its "
+                "env_kwargs, name it yourself once, with --set general.game_name=NAME."
+            )
+        return self.config.general
+
+    def file(self, name: str) -> Path:
+        """Paths in a config are relative to the run folder, so that it can be moved."""
+        return self.path / Path(name).expanduser()
+
+    @property
+    def rollouts(self) -> Path:
+        return self.path / "rollouts.h5"
+
+    @property
+    def latents(self) -> Path:
+        return self.path / "latents.h5"
+
+    @property
+    def vae(self) -> Path:
+        return self.file(self.config.vae_training.ckpt_path)
+
+    @property
+    def memory(self) -> Path:
+        return self.file(self.config.rnn_training.ckpt_path)
+
+    @property
+    def controller(self) -> Path:
+        return self.file(self.config.es_training.mind_path)
+
+    @property
+    def best(self) -> Path:
+        return self.path / AGENT_FILE
+
+    @property
+    def rounds_table(self) -> Path:
+        return self.file(self.config.es_training.logs_dir) / "rounds.csv"
+
+    def load(self, kind: str, path: Path | None = None) -> Weights:
+        """The run's V, M or C, or the one at `path`."""
+        own = getattr(self, kind)
+        command = {"vae": "train-vae", "memory": "train-mem", "controller": "train-es"}[kind]
+        return weights.load(path or require(own, command), kind)
+
+    def latest_agent(self, vae: Path | None = None, memory: Path | None = None) -> Weights:
+        controller = self.load("controller")
+        return checkpoints.bundle(self.load("vae", vae), self.load("memory", memory), controller)
+
+    def best_agent(self) -> Weights:
+        return weights.load(self.best, "agent") if self.best.exists() else self.latest_agent()
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        """Times go into a file of their own, the only one that differs when a seed is repeated."""
+        began = time.perf_counter()
+        yield
+        path = self.path / "logs" / "timing.csv"
+        row = {"n": len(metrics.read_rows(path)) + 1, "round": self.round, "stage": stage}
+        metrics.write_rows(path, [row | {"seconds": round(time.perf_counter() - began, 2)}], ["n"])
+
+
+def require(path: Path, command: str) -> Path:
+    if not path.exists() and not parts.pending(path):
+        raise WorldModelsError(
+            f"{path} does not exist. Run `wm {command}` first, or name another run folder with -d."
+        )
+    return path
+
+
+def find_agent(name: str | os.PathLike[str]) -> Weights:
+    """The best agent of a run folder, or an agent file."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return weights.load(path, "agent")
+    if not (path / RUN_FILE).exists() and not (path / AGENT_FILE).exists():
+        raise WorldModelsError(f"{path} is neither a run folder nor an agent file.")
+    return RunFolder.read(path, None).best_agent()
+
+
+def find_player(name: str | os.PathLike[str]) -> str | Weights:
+    """An explorer's name as it is, or else a trained agent."""
+    name = os.fspath(name)
+    if name in EXPLORERS:
+        return name
+    if not Path(name).expanduser().exists():
+        raise WorldModelsError(
+            f"There is no agent {name!r}. Choose from {', '.join(EXPLORERS)}, or name a run folder."
+        )
+    return find_agent(name)
+
+
+def _read_run_file(folder: Path) -> RunFolder | None:
+    path = folder / RUN_FILE
+    if not path.exists():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise WorldModelsError("it has a newer format: upgrade worldmodels to read it.")
+        round_ = max(int(content["round"]), 1)
+        return RunFolder(folder, validate(content["config"]), round_, bool(content["evolved"]))
+    except WorldModelsError as error:
+        raise WorldModelsError(f"Cannot use {path}: {error}") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise WorldModelsError(f"{path} is damaged, or is not a worldmodels run file.") from error
+
+
+def _trusted(general: General, given: bool, stored: General | None) -> bool:
+    """A "module:name" environment runs code. A run folder may come from anyone, so it is believed
+    only if this user has named the same code with the same arguments before."""
+    if ":" not in general.game_name:
+        return True
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+
+    def mark(of: General) -> Path:
+        return cache / "worldmodels" / "trusted" / seeding.fingerprint(of.game_name, of.env_kwargs)
+
+    if not given and not (stored is not None and mark(stored).exists()):
+        return False
+    with suppress(OSError):
+        mark(general).parent.mkdir(parents=True, exist_ok=True)
+        mark(general).touch()
+    return True

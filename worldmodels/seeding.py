@@ -1,0 +1,34 @@
+"""Every random number comes from the run's seed and a name for what it is for.
+
+No generator lives across epochs, generations or episodes, so resuming needs no generator state.
+Environment seeds fall in three separate ranges: test, validation and training.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+
+TEST_SEEDS = range(0, 1_000_000)
+VALIDATION_SEEDS = range(1_000_000, 2_000_000)
+TRAINING_SEEDS = range(2_000_000, 2**31)
+
+
+def fingerprint(*parts: object) -> str:
+    """A short, stable name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def derive(*parts: object) -> int:
+    """A 63-bit seed."""
+    return int(fingerprint(*parts), 16) >> 1
+
+
+def generator(*parts: object) -> np.random.Generator:
+    return np.random.default_rng(derive(*parts))
+
+
+def episode_seeds(pool: range, first: int, count: int, *stream: object) -> list[int]:
+    """Seeds for episodes `first` onwards of a stream. They are consecutive, so none repeats."""
+    offset = derive(*stream)
+    return [pool[(offset + index) % len(pool)] for index in range(first, first + count)]

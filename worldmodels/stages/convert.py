@@ -1,0 +1,19 @@
+"""Encodes the run's recording with the run's V."""
+
+from pathlib import Path
+
+from worldmodels import conversion
+from worldmodels.progress import log
+from worldmodels.run_folder import RunFolder, require
+
+
+def convert(
+    run: RunFolder,
+    recording: Path | None = None,
+    output: Path | None = None,
+    vae: Path | None = None,
+) -> Path:
+    recording = recording or require(run.rollouts, "record")
+    output = conversion.convert(run.load("vae", vae), recording, output or run.latents, run.device)
+    log.info(f"convert: latents in {output}")
+    return output

@@ -1,0 +1,80 @@
+"""Plays episodes and adds them to a recording."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from worldmodels import seeding
+from worldmodels.config.schema import at_round
+from worldmodels.errors import WorldModelsError
+from worldmodels.inspection import CONSTANT_WARNING, is_constant
+from worldmodels.play import Play, check_agent_fits, play, task_of
+from worldmodels.progress import bar, log
+from worldmodels.run_folder import RunFolder, find_player
+from worldmodels.store.recording import Recording
+from worldmodels.store.weights import Weights
+from worldmodels.store.writer import EpisodeWriter
+
+
+def record(
+    run: RunFolder,
+    output: Path | None = None,
+    episodes: int | None = None,
+    agent: str | os.PathLike[str] | None = None,
+    *,
+    fill_round: bool = False,
+) -> Path:
+    """With `fill_round`, episodes that this round already has count towards its number."""
+    output, settings, general = output or run.rollouts, run.config.recording, run.env
+    task = task_of(general)
+    starts_round = run.evolved and output.resolve() == run.rollouts.resolve()
+    round_ = run.round + starts_round
+    player = _player(run, agent)
+    if isinstance(player, Weights):
+        check_agent_fits(player, task)
+    wanted = at_round(settings.episodes, round_) if episodes is None else episodes
+    if wanted < 0:
+        raise WorldModelsError(f"The number of episodes must be 0 or more, not {wanted}.")
+
+    meta = {"env": task.model_dump(mode="json"), "config": settings.model_dump(mode="json")}
+    with EpisodeWriter(
+        output, meta, chunk_size=settings.chunk_size, state_dtype=settings.state_dtype
+    ) as writer:
+        writer.expect(*task.example_step())
+        if starts_round:
+            run.round, run.evolved = round_, False
+            run.save()
+        if fill_round:
+            done = min(writer.rounds.count(round_), wanted)
+        else:
+            done = len(writer) - writer.plan(wanted)
+        request = Play(
+            general,
+            player,
+            # By the episode's place in the file, so that adding to a file never repeats one.
+            seeding.episode_seeds(seeding.TRAINING_SEEDS, len(writer), wanted - done, run.seed),
+            fast=general.fast,
+            noise=settings.noise,
+            hold=settings.hold,
+            stall_limit=settings.stall_limit,
+            keep_states=True,
+        )
+        with bar("record", wanted, "episodes", done) as progress:
+            for batch in play(run.workers, request):
+                writer.add([replace(episode, round=round_) for episode in batch])
+                progress.update(len(batch))
+    with Recording(output) as file:
+        log.info(f"record: {len(file):,} episodes and {file.transitions:,} steps in {output}")
+        if file.transitions > 1 and is_constant(file):
+            log.warning(CONSTANT_WARNING.format(output))
+    return output
+
+
+def _player(run: RunFolder, agent: str | os.PathLike[str] | None) -> str | Weights:
+    if agent is None and (run.evolved or run.round > 1):
+        # The newest controller, not the best: its mistakes are what M must learn about.
+        try:
+            return run.latest_agent()
+        except WorldModelsError:  # V or M has been trained on since
+            return run.best_agent()
+    return find_player(run.config.general.generating_agent if agent is None else agent)

@@ -1,0 +1,232 @@
+"""Evolves C with CMA-ES, in the dream or in the real environment."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from worldmodels import checkpoints, seeding
+from worldmodels.config.schema import at_round
+from worldmodels.dream import Dream, Starts, Trial, dream_returns, random_moments, starts_at
+from worldmodels.errors import WorldModelsError
+from worldmodels.evolution import Search, Subspace
+from worldmodels.models.actions import ActionCodec
+from worldmodels.models.mdn_rnn import Memory
+from worldmodels.play import Play, play, task_of
+from worldmodels.progress import bar, log
+from worldmodels.run_folder import RunFolder, require
+from worldmodels.store import metrics, weights
+from worldmodels.store.recording import open_all
+from worldmodels.store.weights import Weights
+from worldmodels.task import Task
+from worldmodels.validation import validate
+
+STARTS = 4096
+SCORING_STARTS = 512
+SAVE_EVERY_SECONDS = 2
+# Settings that do not change what a generation computes.
+_INCIDENTAL = {"epochs", "validation_episodes", "processes", "ckpt_path", "mind_path", "logs_dir"}
+Fitness = Callable[[np.ndarray, int], np.ndarray]  # of a population, in a generation
+
+
+def train_es(
+    run: RunFolder,
+    latents: Sequence[Path] = (),
+    vae_path: Path | None = None,
+    memory_path: Path | None = None,
+) -> Path:
+    settings = run.config.es_training
+    vae, memory = run.load("vae", vae_path), run.load("memory", memory_path)
+    checkpoints.check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
+    model = checkpoints.place(checkpoints.memory_from(memory), run.device)
+    codec = ActionCodec(model.codec.space, settings.action_map)
+    task = _task(run, vae, model)
+    starts, inputs, transitions = None, [], 0
+    if settings.world == "dream" or settings.components:
+        latents = latents or [require(run.path / p, "convert") for p in memory.meta["latents"]]
+        starts, inputs, transitions = _starts(run, latents, vae, model)
+
+    meta = {"vae": vae.identity, "memory": memory.identity, "inputs": inputs, "round": run.round}
+    meta |= {"task": task.model_dump(mode="json"), "action_map": settings.action_map}
+    meta |= {"seed": run.seed, "temperature": run.config.rnn_training.temperature}
+    real = run.config.general.model_dump(mode="json") if settings.world == "real" else None
+    job = seeding.fingerprint(meta, settings.model_dump(mode="json", exclude=_INCIDENTAL), real)
+    shape = (model.latent_dim + model.hidden_units + 1, codec.n_outputs)
+    state = _initial_state(run, job, vae, shape)
+    space = Subspace(state.arrays["base"])
+    if starts is not None and settings.components:
+        features = torch.cat([starts.z, starts.h], 1).cpu().numpy()
+        space = Subspace.principal(space.base, features, settings.components)
+
+    def controller(matrix: np.ndarray) -> Weights:
+        described = meta | {"config": settings.model_dump(mode="json")}
+        return Weights("controller", {"weights": matrix}, described, str(run.controller))
+
+    if settings.world == "dream":
+        assert starts is not None
+        fitness = _dream_fitness(run, model, codec, starts)
+    else:
+        fitness = _real_fitness(run, checkpoints.bundle(vae, memory, controller(space.base)))
+    result = controller(_evolve(run, state, space, fitness))
+    weights.save(run.controller, result)
+
+    score = None if starts is None else _dream_score(run, model, codec, starts, result)
+    figures = validate(run, checkpoints.bundle(vae, memory, result), score)
+    row = {"round": run.round, "job": job, "world": settings.world, "dream_score": score}
+    row["env_steps"] = transitions * task.action_repeat
+    metrics.write_rows(run.rounds_table, [row | figures], key=["job"])
+    run.evolved = True
+    run.save()
+    return run.controller
+
+
+def _task(run: RunFolder, vae: Weights, memory: Memory) -> Task:
+    general, space = run.config.general, memory.codec.space
+    shape = tuple(vae.meta["model"]["state_shape"])
+    if shape != general.state_shape:
+        raise WorldModelsError(
+            f"{vae.origin} is for states of shape {shape}, but general.state_shape is "
+            f"{general.state_shape}."
+        )
+    settings = run.config.es_training
+    if settings.world == "dream" and not (general.game_name and settings.validation_episodes):
+        known = general.model_dump(include={"crop_range", "action_repeat", "observation_key"})
+        return Task(env_id=general.game_name, action_space=space, state_shape=shape, **known)
+    task = task_of(run.env)
+    if not task.action_space.holds(space):
+        raise WorldModelsError(
+            f"M was trained on {space}, but {task.env_id} takes {task.action_space}.\n"
+            'Set general.game_name to the recording\'s environment, or to "" if there is none.'
+        )
+    return task
+
+
+def _starts(
+    run: RunFolder, latents: Sequence[Path], vae: Weights, model: Memory
+) -> tuple[Starts, list[str], int]:
+    """Moments to dream from, the files' identities, and how many steps they hold."""
+    settings = run.config.es_training
+    with open_all(latents, latent=True) as files:
+        for file in files:
+            checkpoints.check_latents(file, vae)
+            file.check_finite()
+            if not len(file) or not model.codec.space.holds(file.action_space()):
+                raise WorldModelsError(
+                    f"train-es needs at least 1 episode of {model.codec.space} in {file.path}."
+                )
+        transitions = sum(file.transitions for file in files)
+        rng = seeding.generator(run.seed, "starts", run.round)
+        moments = random_moments(files, min(STARTS, 2 * transitions), settings.skip_stalled, rng)
+        identities = [file.identity for file in files]
+        return starts_at(model, moments, settings.warm_up), identities, transitions
+
+
+def _initial_state(run: RunFolder, job: str, vae: Weights, shape: tuple[int, int]) -> Weights:
+    """The saved search if it is this one; otherwise a new one near the last controller."""
+    settings = run.config.es_training
+    last = weights.load_if_present(run.controller, "controller")
+    state = weights.load_if_present(run.file(settings.ckpt_path), "search")
+    if state is not None and state.meta.get("job") == job:
+        return state
+    base = np.zeros(shape, np.float32)
+    # Under another V the same weights would mean something else.
+    if last is not None and last.meta.get("vae") == vae.identity:
+        same = last.arrays["weights"].shape == shape
+        base = settings.carry_over * last.arrays["weights"] if same else base
+    arrays = {"base": base, "fitness": np.zeros((0, settings.popsize))}
+    return Weights("search", arrays, {"job": job})
+
+
+def _evolve(run: RunFolder, state: Weights, space: Subspace, fitness: Fitness) -> np.ndarray:
+    settings, done = run.config.es_training, len(state.arrays["fitness"])
+    generations = at_round(settings.epochs, run.round)
+    if done > generations:
+        raise WorldModelsError(
+            f"The search has had {done} generations, so es_training.epochs cannot be "
+            f"{generations}. Raise it, or remove {state.origin} to start again."
+        )
+    seed = seeding.derive(run.seed, "search", run.round)
+    search = Search(space.size, settings.sigma, settings.popsize, seed)
+    if search.diagonal:
+        log.info(f"controller: {space.size:,} parameters, so the search is diagonal")
+    search.replay(state.arrays["fitness"])
+    rows: list[dict[str, object]] = []
+
+    def save() -> None:
+        table = run.file(settings.logs_dir) / "controller.csv"
+        metrics.write_rows(table, rows, key=("job", "generation"))
+        rows.clear()
+        history = np.array(search.history).reshape(-1, settings.popsize)
+        saved = replace(state, arrays=state.arrays | {"fitness": history})
+        weights.save(run.file(settings.ckpt_path), saved)
+
+    saved_at = time.monotonic()
+    with bar(f"evolve in {settings.world}", generations, "generations", done) as progress:
+        for generation in range(done, generations):
+            population = space.expand(search.ask())
+            returns = fitness(population, generation).astype(np.float64)
+            search.tell(returns - settings.l2_decay * np.square(population).sum((1, 2)))
+            figures = {"mean": returns.mean(), "max": returns.max(), "sigma": search.sigma}
+            place = {"round": run.round, "job": state.meta["job"], "generation": generation + 1}
+            rows.append(place | figures)
+            progress.set_postfix(mean=figures["mean"], refresh=False)
+            progress.update()
+            if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
+                save()
+                saved_at = time.monotonic()
+    save()
+    return space.expand(search.mean)
+
+
+def _dream(run: RunFolder, model: Memory) -> tuple[Dream, Trial]:
+    settings, rnn = run.config.es_training, run.config.rnn_training
+    cap = None if settings.reward_cap is None else at_round(settings.reward_cap, run.round)
+    trial = Trial(
+        settings.horizon, settings.action_noise, rnn.reward_clip, cap, settings.cap_window
+    )
+    return Dream(model, rnn.temperature, settings.sampling), trial
+
+
+def _dream_fitness(run: RunFolder, model: Memory, codec: ActionCodec, starts: Starts) -> Fitness:
+    dream, trial = _dream(run, model)
+
+    def fitness(population: np.ndarray, generation: int) -> np.ndarray:
+        rng = seeding.generator(run.seed, "dream", run.round, generation)
+        chosen = starts.take(rng.integers(len(starts.z), size=run.config.es_training.n_episodes))
+        controllers = torch.from_numpy(population).to(run.device)
+        return dream_returns(dream, codec, controllers, chosen, trial, rng).mean(1).cpu().numpy()
+
+    return fitness
+
+
+def _dream_score(
+    run: RunFolder, model: Memory, codec: ActionCodec, starts: Starts, controller: Weights
+) -> float:
+    """What M honestly expects: no cap, and no noise on the actions."""
+    dream, trial = _dream(run, model)
+    one = torch.from_numpy(controller.arrays["weights"][None]).to(run.device)
+    chosen = starts.take(np.arange(min(SCORING_STARTS, len(starts.z))))
+    plain, rng = replace(trial, cap=None, action_noise=0.0), seeding.generator(run.seed, "score")
+    return float(dream_returns(dream, codec, one, chosen, plain, rng).mean())
+
+
+def _real_fitness(run: RunFolder, agent: Weights) -> Fitness:
+    each = run.config.es_training.n_episodes
+
+    def fitness(population: np.ndarray, generation: int) -> np.ndarray:
+        stream = run.seed, "evolve", run.round
+        seeds = seeding.episode_seeds(seeding.TRAINING_SEEDS, generation * each, each, *stream)
+        request = Play(
+            run.env,
+            agent,
+            seeds * len(population),
+            fast=run.env.fast,
+            controllers=population.repeat(each, 0),
+        )
+        returns = [e.rewards.sum() for batch in play(run.workers, request) for e in batch]
+        return np.reshape(returns, (len(population), each)).mean(1)
+
+    return fitness

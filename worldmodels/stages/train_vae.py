@@ -1,0 +1,107 @@
+"""Trains V on the frames of recordings."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels import checkpoints, seeding
+from worldmodels.config.schema import VaeTraining
+from worldmodels.models.vae import VAE
+from worldmodels.plots.reconstructions import Reconstructions
+from worldmodels.progress import log
+from worldmodels.run_folder import RunFolder, require
+from worldmodels.store.batches import HDF5DataGenerator
+from worldmodels.store.recording import open_all
+from worldmodels.store.writer import settle
+from worldmodels.training import VALIDATION_BATCHES, Lesson, fit, normal_like, require_episodes
+
+# A latent dimension is in use if its mean varies by this much from frame to frame.
+ACTIVE_VARIANCE = 0.01
+
+
+def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
+    settings, shape = run.config.vae_training, run.config.general.state_shape
+    recordings = recordings or [require(run.rollouts, "record")]
+    for path in recordings:
+        settle(path)
+    with ExitStack() as stack:
+        files = stack.enter_context(open_all(recordings, latent=False))
+        require_episodes(files, sum(map(len, files)), "train-vae")
+        remedy = f" To use this file, set general.state_shape = {list(files[0].input_shape)}."
+        checkpoints.check_shape(files[0], shape, "the model", remedy)
+        for file in files:
+            file.check_finite()
+        train, held_out = (
+            stack.enter_context(
+                HDF5DataGenerator(
+                    recordings,
+                    settings.batch_size,
+                    split=split,
+                    validation_fraction=settings.validation_fraction,
+                    seed=seeding.derive(run.seed, "vae", run.round),
+                )
+            )
+            for split in ("train", "validation")
+        )
+
+        def prepare(model: VAE, untrained: bool) -> None:
+            if untrained and not model.pixels:
+                model.standardise(torch.from_numpy(np.concatenate(list(train.epoch(-1, 256)))))
+
+        pictures = Reconstructions(next(held_out.epoch(0)), run.file(settings.logs_dir) / "vae")
+        sizes = {"state_shape": list(shape), "latent_dim": settings.latent_space_dim}
+        sizes |= {"channels": settings.channels, "decoder": settings.decoder}
+        lesson = Lesson(
+            kind="vae",
+            section="vae_training",
+            checkpoint=run.vae,
+            meta={"model": sizes, "inputs": [file.identity for file in files]},
+            new=checkpoints.new_vae,
+            prepare=prepare,
+            loss=lambda model, batch, rng: _losses(model, batch, settings, rng)[0].mean(),
+            validate=lambda model: _validate(model, held_out, settings),
+            batches=train,
+            callbacks=[pictures] if settings.pictures else [],
+        )
+        figures = fit(run, lesson)
+    if figures:
+        log.info(
+            f"vae: held-out error {figures['val_error']:.1f}, KL {figures['val_kl']:.1f}, "
+            f"{figures['active_dims']:.0f} of {settings.latent_space_dim} dimensions in use"
+        )
+        if settings.pictures:
+            pictures.on_epoch_end(checkpoints.vae_from(run.load("vae")), "best")
+        if not figures["active_dims"]:
+            log.warning(
+                "The VAE has collapsed: its latents say nothing about the frames. "
+                "Train it for longer, or lower vae_training.kl_weight."
+            )
+    return run.vae
+
+
+def _losses(
+    model: VAE, batch: np.ndarray, settings: VaeTraining, rng: np.random.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
+    """error + kl_weight * max(KL, kl_tolerance * Z), the error and the KL, `[B]` each."""
+    device = model.scale.device
+    noise = normal_like((len(batch), model.latent_dim), rng, device)
+    error, kl = model.losses(torch.from_numpy(batch).to(device), noise)
+    free = settings.kl_tolerance * model.latent_dim
+    return error + settings.kl_weight * kl.clamp(min=free), error, kl
+
+
+@torch.no_grad()
+def _validate(model: VAE, held_out: HDF5DataGenerator, settings: VaeTraining) -> dict[str, float]:
+    rng = seeding.generator("validate")
+    losses, means = [], []
+    for batch in islice(held_out.epoch(0), VALIDATION_BATCHES):
+        losses.append(torch.stack(_losses(model, batch, settings, rng)))
+        means.append(model.encode(torch.from_numpy(batch).to(model.scale.device))[0])
+    loss, error, kl = torch.cat(losses, 1).mean(1).tolist()
+    active = int((torch.cat(means).var(0, correction=0) > ACTIVE_VARIANCE).sum())
+    return {"val_loss": loss, "val_error": error, "val_kl": kl, "active_dims": active}

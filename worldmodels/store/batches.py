@@ -1,0 +1,212 @@
+"""Shuffled batches from recordings and latent files, in bounded memory."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import count, islice
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from worldmodels import seeding
+from worldmodels.episode import Ending
+from worldmodels.errors import WorldModelsError
+from worldmodels.store.recording import PathLike, Recording, open_all
+
+BUFFER_BYTES = 16 << 20
+SEGMENT_STEPS = 16_384  # a longer episode is sampled a piece at a time
+
+
+class Sequences(NamedTuple):
+    """Windows that each lie within one episode, padded with zeros at the end."""
+
+    mean: np.ndarray  # [B, T + 1, Z]
+    log_var: np.ndarray  # [B, T + 1, Z]
+    actions: np.ndarray  # [B, T, A]
+    rewards: np.ndarray  # [B, T]
+    terminated: np.ndarray  # [B, T], this action ended the episode
+    mask: np.ndarray  # [B, T], step t exists
+    next_mask: np.ndarray  # [B, T], step t + 1 exists too
+
+
+class HDF5DataGenerator:
+    """Batches of frames `[B, *state_shape]` from recordings, or of `Sequences` from latent files.
+
+    Iterating gives one epoch of `len(self)` batches, in a new order each time. `split` is by
+    episode, and an episode stays on its side when the file grows. `terminal_prob` is the chance
+    that a sequence ends at its episode's end; by default no step is favoured.
+    `dataset_fraction` keeps the first part of each file's episodes.
+    """
+
+    def __init__(
+        self,
+        paths: PathLike | Sequence[PathLike],
+        batch_size: int = 32,
+        *,
+        sequence_len: int = 32,
+        split: Literal["all", "train", "validation"] = "all",
+        validation_fraction: float = 0.1,
+        dataset_fraction: float = 1.0,
+        terminal_prob: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+        if not paths or min(batch_size, sequence_len) < 1:
+            raise WorldModelsError("Give a file, and a batch_size and sequence_len of at least 1.")
+        if not (0 < validation_fraction <= 0.5 and 0 < dataset_fraction <= 1):
+            raise WorldModelsError(
+                "validation_fraction must be in (0, 0.5], and dataset_fraction in (0, 1]."
+            )
+        if split not in ("all", "train", "validation"):
+            raise WorldModelsError(f'split is "all", "train" or "validation", not {split!r}.')
+        self._open = ExitStack()
+        self._files = self._open.enter_context(open_all(paths))
+        self._batch_size, self._length = batch_size, sequence_len
+        self._terminal_prob, self._seed, self._epochs = terminal_prob, seed, count()
+        self._episodes = choose_episodes(self._files, split, validation_fraction, dataset_fraction)
+        self._latent = self._files[0].header.latent
+        self._segments = self._cut()
+        self._steps = int((self._segments[:, 2] - self._segments[:, 1]).sum())
+
+    def _cut(self) -> np.ndarray:
+        """Rows of (file, first row, end row, episode)."""
+        rows = []
+        for number, index in self._episodes.tolist():
+            start, stop = self._files[number].span(index)
+            size = SEGMENT_STEPS if self._latent else stop - start
+            rows += [(number, a, min(a + size, stop), index) for a in range(start, stop, size)]
+        return np.array(rows, np.int64).reshape(-1, 4)
+
+    def __len__(self) -> int:
+        items = self._windows(self._segments).sum() if self._latent else self._steps
+        return math.ceil(items / self._batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.epoch(next(self._epochs))
+
+    def epoch(self, number: int, batches: int | None = None) -> Iterator[Any]:
+        """The batches of one epoch, the same for the same seed and `number`.
+
+        With `batches`, exactly that many, from as many passes over the data as it takes.
+        """
+        rng = seeding.generator(self._seed, "epoch", number)
+        if not self._steps:
+            return iter(())
+        if batches is None:
+            return self._one_pass(rng)
+        return islice((batch for _ in count() for batch in self._one_pass(rng)), batches)
+
+    def _one_pass(self, rng: np.random.Generator) -> Iterator[Any]:
+        """Regroup the buffers' items into full batches."""
+        wrap: Any = Sequences._make if self._latent else lambda arrays: arrays[0]
+        held: list[np.ndarray] = []
+        for arrays in self._sequence_buffers(rng) if self._latent else self._frame_buffers(rng):
+            if held and len(held[0]):
+                arrays = [np.concatenate(pair) for pair in zip(held, arrays, strict=True)]
+            full = len(arrays[0]) // self._batch_size * self._batch_size
+            for first in range(0, full, self._batch_size):
+                yield wrap([array[first : first + self._batch_size] for array in arrays])
+            held = [array[full:] for array in arrays]
+        if len(held[0]):
+            yield wrap(held)
+
+    def _frame_buffers(self, rng: np.random.Generator) -> Iterator[list[np.ndarray]]:
+        """Read whole chunks in random order, and mix enough of them to hide their grouping."""
+        header = self._files[0].header
+        block = max(file.header.chunk_size for file in self._files)
+        capacity = min(BUFFER_BYTES // header.state_bytes, 64 * block)
+        numbers, starts, stops, _ = self._segments.T
+        firsts = np.concatenate([[0], (-((starts - stops) // block)).cumsum()])
+        order = np.arange(firsts[-1], dtype=np.int32)
+        rng.shuffle(order)
+        stride = max(1, capacity // block)
+        for position in range(0, len(order), stride):
+            chosen = order[position : position + stride]
+            segment = np.searchsorted(firsts, chosen, "right") - 1
+            begins = starts[segment] + (chosen - firsts[segment]) * block
+            ends = np.minimum(begins + block, stops[segment])
+            frames = np.concatenate([
+                self._files[number].as_inputs(self._files[number].states(begin, end))
+                for number, begin, end in np.stack([numbers[segment], begins, ends], 1).tolist()
+            ])  # fmt: skip
+            yield [frames[rng.permutation(len(frames))]]
+
+    def _windows(self, segments: np.ndarray) -> np.ndarray:
+        """How many windows each segment gives to one pass."""
+        return -((segments[:, 1] - segments[:, 2]) // self._length)
+
+    def _sequence_buffers(self, rng: np.random.Generator) -> Iterator[list[np.ndarray]]:
+        """Hold a random set of episodes, and cut windows from them in random order."""
+        segments = self._segments[rng.permutation(len(self._segments))]
+        sizes = (segments[:, 2] - segments[:, 1]) * self._files[0].header.state_bytes
+        groups = (sizes.cumsum() - sizes) // BUFFER_BYTES
+        for group in np.split(segments, np.flatnonzero(np.diff(groups)) + 1):
+            columns = self._load(group)
+            lengths = group[:, 2] - group[:, 1]
+            offsets = lengths.cumsum() - lengths
+            picks = rng.permutation(np.repeat(np.arange(len(group)), self._windows(group)))
+            for first in range(0, len(picks), self._batch_size):
+                pick = picks[first : first + self._batch_size]
+                steps = self._window_starts(lengths[pick], rng)[:, None] + np.arange(
+                    self._length + 1
+                )
+                exists = steps < lengths[pick, None]
+                # The last row of each column is the padding.
+                rows = np.where(exists, offsets[pick, None] + steps, -1)
+                states = columns[0][rows]
+                per_action = [column[rows[:, :-1]] for column in columns[1:]]
+                yield [states[:, :, 0], states[:, :, 1], *per_action, exists[:, :-1], exists[:, 1:]]
+
+    def _window_starts(self, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        # An episode's first steps would be rare, so windows may start "before" it, then shift.
+        lead = self._length // 4
+        if self._terminal_prob is None:
+            # The end falls anywhere in a window, so M cannot learn to predict it by counting.
+            return np.maximum(rng.integers(0, lengths) - lead, 0)
+        last = np.maximum(lengths - self._length, 0)
+        earlier = np.maximum(rng.integers(-lead - 1, last), 0)
+        return np.where(rng.random(len(lengths)) < self._terminal_prob, last, earlier)
+
+    def _load(self, segments: np.ndarray) -> list[np.ndarray]:
+        """States, actions, rewards and end flags of the segments, then one row of zeros."""
+        rows, header = int((segments[:, 2] - segments[:, 1]).sum()) + 1, self._files[0].header
+        states = np.zeros((rows, *header.state_shape), np.float32)
+        actions = np.zeros((rows, header.action_dim), np.float32)
+        rewards, terminated = np.zeros(rows, np.float32), np.zeros(rows, bool)
+        end = 0
+        for number, start, stop, index in segments.tolist():
+            file, place = self._files[number], slice(end, end := end + stop - start)
+            states[place] = file.states(start, stop)
+            actions[place] = file.actions(start, stop)
+            rewards[place] = file.rewards(start, stop)
+            last = stop == file.bounds[index + 1]
+            terminated[end - 1] = last and file.ending(index) == Ending.TERMINATED
+        return [states, actions, rewards, terminated]
+
+    def close(self) -> None:
+        self._open.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def choose_episodes(
+    files: Sequence[Recording],
+    split: str = "all",
+    validation_fraction: float = 0.1,
+    dataset_fraction: float = 1.0,
+) -> np.ndarray:
+    """Rows of (file, episode). The second episode is always held out, so two are enough."""
+    kept = [math.ceil(round(len(file) * dataset_fraction, 9)) for file in files]
+    pairs = np.array([(n, index) for n, size in enumerate(kept) for index in range(size)], np.int64)
+    pairs = pairs.reshape(-1, 2)
+    if split == "all":
+        return pairs
+    position = np.arange(len(pairs))
+    quota = np.ceil((position * validation_fraction).round(9))
+    held_out = np.diff(quota, prepend=0) > 0
+    return pairs[held_out == (split == "validation")]

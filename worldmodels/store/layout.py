@@ -1,0 +1,197 @@
+"""The HDF5 layout of recordings and latent files, and the checks on opening one.
+
+docs/formats.md describes it. Files from strangers are expected: nothing is read before its size
+and its storage have been checked.
+"""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+import numpy as np
+
+from worldmodels.task import ActionSpace
+
+FORMAT_VERSION = 1  # a classic file has none, and counts as 0
+EPISODE_COLUMNS = ("seed", "ending", "round", "digest", "source", "has_final")
+FINAL_STATES = "per_episode/final_state"
+
+MAX_TRANSITIONS = 100_000_000
+MAX_EPISODES = 5_000_000
+MAX_EPISODE_STEPS = 1_000_000
+MAX_STATE_BYTES = 16 << 20
+MAX_CHUNK_BYTES = 256 << 20
+MAX_ACTION_DIM = 4096
+MAX_METADATA_BYTES = 60_000
+_BUILT_IN_FILTERS = {
+    h5py.h5z.FILTER_DEFLATE,
+    h5py.h5z.FILTER_SHUFFLE,
+    h5py.h5z.FILTER_FLETCHER32,
+    h5py.h5z.FILTER_LZF,
+}
+
+
+class LayoutError(Exception):
+    """What is wrong with a file, to follow its name in a sentence."""
+
+
+@dataclass(frozen=True)
+class Header:
+    state_shape: tuple[int, ...]
+    state_dtype: np.dtype
+    action_dim: int
+    action_dtype: np.dtype
+    chunk_size: int
+    latent: bool = False
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def state_bytes(self) -> int:
+        return math.prod(self.state_shape) * self.state_dtype.itemsize
+
+    @property
+    def env(self) -> dict[str, Any]:
+        """As much of a `Task` as the writer knew."""
+        return self.meta.get("env", {})
+
+    @property
+    def action_space(self) -> ActionSpace | None:
+        space = self.env.get("action_space")
+        return None if space is None else ActionSpace.model_validate(space)
+
+
+def create(file: h5py.File, header: Header) -> None:
+    """Lay out a file with no episodes."""
+
+    def column(name: str, row: tuple[int, ...], dtype: Any, chunk: int) -> None:
+        file.create_dataset(
+            name,
+            (0, *row),
+            dtype,
+            maxshape=(None, *row),
+            chunks=(chunk, *row),
+            compression=None if header.latent else "lzf",
+            fletcher32=True,
+        )
+
+    column("states", header.state_shape, header.state_dtype, header.chunk_size)
+    column("actions", (header.action_dim,), header.action_dtype, 256)
+    column("rewards", (), np.float64, 256)
+    column("episodes", (), np.int64, 256)
+    file["episodes"].resize(1, axis=0)
+    file["episodes"][0] = 0
+    for name in EPISODE_COLUMNS:
+        column(f"per_episode/{name}", (), np.int64, 256)
+    column(FINAL_STATES, header.state_shape, header.state_dtype, 1)
+    file.create_group("per_step")
+    file.attrs.update(
+        FORMAT_VERSION=FORMAT_VERSION,
+        N_TRANSITIONS=0,
+        N_GAMES=0,
+        CHUNK_SIZE=header.chunk_size,
+        STATE_SHAPE=header.state_shape,
+        ACTION_DIM=header.action_dim,
+        METADATA=np.bytes_(json.dumps(header.meta, sort_keys=True)),
+    )
+    if header.latent:
+        file.attrs["LATENT_DIM"] = header.state_shape[1]
+
+
+def read_header(file: h5py.File) -> tuple[int, Header, np.ndarray]:
+    """The format version, the header and the episodes' bounds `[episodes + 1]`."""
+    version = _count(file, "FORMAT_VERSION", 2**31) if "FORMAT_VERSION" in file.attrs else 0
+    if version > FORMAT_VERSION:
+        raise LayoutError(f"has format version {version}: upgrade worldmodels to read it")
+    steps = _count(file, "N_TRANSITIONS", MAX_TRANSITIONS)
+    games = _count(file, "N_GAMES", MAX_EPISODES)
+    states, actions, rewards = (dataset(file, n, steps) for n in ("states", "actions", "rewards"))
+    shape, latent = states.shape[1:], "LATENT_DIM" in file.attrs
+    if latent:
+        declared: Any = (2, _count(file, "LATENT_DIM", MAX_STATE_BYTES))
+    else:
+        declared = tuple(np.ravel(_attribute(file, "STATE_SHAPE", "iu")).tolist())
+    if shape != declared or not shape:
+        raise LayoutError(f"is inconsistent: states have shape {shape}, not {declared}")
+    action_dim = _count(file, "ACTION_DIM", MAX_ACTION_DIM)
+    if math.prod(actions.shape[1:]) != action_dim or math.prod(rewards.shape[1:]) != 1:
+        raise LayoutError("is inconsistent: actions or rewards have the wrong shape")
+
+    ends = dataset(file, "episodes", games + 1, integers=True)[: games + 1].astype(np.int64)
+    if ends[0] != 0 or np.any(np.diff(ends) < (1 if version else 0)) or ends[-1] > steps:
+        raise LayoutError(f"is inconsistent: episodes must rise from 0 to at most {steps}")
+    if version and ends[-1] != steps:
+        raise LayoutError(f"is inconsistent: episodes end at {ends[-1]}, not {steps}")
+    bounds = np.unique(np.append(ends, steps))
+    if np.diff(bounds).max(initial=0) > MAX_EPISODE_STEPS:
+        raise LayoutError(f"has an episode past the limit of {MAX_EPISODE_STEPS:,} steps")
+
+    chunk_size = states.chunks[0] if states.chunks else 1
+    meta = _metadata(file) if version else {}
+    header = Header(shape, states.dtype, action_dim, actions.dtype, chunk_size, latent, meta)
+    if (space := header.action_space) is not None and space.dim != action_dim:
+        raise LayoutError("is inconsistent: its action space does not fit ACTION_DIM")
+    return version, header, bounds
+
+
+def dataset(file: h5py.File, name: str, rows: int, *, integers: bool = False) -> h5py.Dataset:
+    """A dataset whose first `rows` rows are really stored in this file."""
+    node = file
+    for part in name.split("/"):
+        link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
+        if link is None:
+            raise LayoutError(f"is not a recording: it has no dataset {name!r}")
+        if not isinstance(link, h5py.HardLink):
+            raise LayoutError(f"has {name!r} as a link: the data must be in the file itself")
+        node = node[part]
+    if not isinstance(node, h5py.Dataset) or not node.shape or node.dtype.kind not in "buif":
+        raise LayoutError(f"is not a recording: {name!r} is not an array of numbers")
+    if integers and (node.dtype.kind not in "iu" or node.ndim != 1):
+        raise LayoutError(f"is inconsistent: {name!r} must be a list of integers")
+    if node.is_virtual or node.external:
+        raise LayoutError(f"has {name!r} linked to other files: the data must be in the file")
+    settings = node.id.get_create_plist()
+    if {settings.get_filter(i)[0] for i in range(settings.get_nfilters())} - _BUILT_IN_FILTERS:
+        raise LayoutError(f"has {name!r} compressed by a plugin: repack it with gzip or lzf")
+    if not 0 < math.prod(node.shape[1:]) * node.dtype.itemsize <= MAX_STATE_BYTES:
+        raise LayoutError(f"has rows of shape {node.shape[1:]} in {name!r}: the limit is 16 MiB")
+    if math.prod(node.chunks or ()) * node.dtype.itemsize > MAX_CHUNK_BYTES:
+        raise LayoutError(f"has chunks of shape {node.chunks} in {name!r}: the limit is 256 MiB")
+    if node.shape[0] < rows:
+        raise LayoutError(f"is inconsistent: {name!r} has {node.shape[0]} rows, not {rows}")
+    if rows and not _is_stored(node, rows):
+        raise LayoutError(f"is incomplete: {name!r} declares {rows} rows but does not store them")
+    return node
+
+
+def _is_stored(node: h5py.Dataset, rows: int) -> bool:
+    """Rows that were never written would silently read as zeros."""
+    if node.chunks is None:
+        return bool(node.id.get_storage_size() > 0)
+    extent = (rows, *node.shape[1:])
+    needed = math.prod(-(-size // chunk) for size, chunk in zip(extent, node.chunks, strict=True))
+    return bool(node.id.get_num_chunks() >= needed)
+
+
+def _attribute(file: h5py.File, name: str, kinds: str) -> Any:
+    if name not in file.attrs:
+        raise LayoutError(f"is not a recording: it has no attribute {name}")
+    attribute = file.attrs.get_id(name)
+    if attribute.dtype.kind not in kinds or attribute.shape is None:
+        raise LayoutError(f"is inconsistent: the attribute {name} has the wrong type")
+    return file.attrs[name]
+
+
+def _count(file: h5py.File, name: str, limit: int) -> int:
+    values = np.ravel(_attribute(file, name, "iu"))
+    if values.size != 1 or not 0 <= int(values[0]) <= limit:
+        raise LayoutError(f"declares {name} = {values[:3].tolist()}: the limit is 0 to {limit:,}")
+    return int(values[0])
+
+
+def _metadata(file: h5py.File) -> dict[str, Any]:
+    meta = json.loads(bytes(_attribute(file, "METADATA", "S")))
+    if not isinstance(meta, dict) or not isinstance(meta.get("env", {}), dict):
+        raise LayoutError("is inconsistent: METADATA is not a table")
+    return meta

@@ -1,0 +1,220 @@
+"""Reads a recording or a latent file, ours or classic."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import h5py
+import numpy as np
+
+from worldmodels.episode import Ending, Episode, digest
+from worldmodels.errors import WorldModelsError
+from worldmodels.store import layout
+from worldmodels.task import ActionSpace
+
+SLAB_BYTES = 4 << 20
+PathLike = str | os.PathLike[str]
+
+
+class Recording:
+    """Rows are read on demand; only a few numbers for each episode stay in memory."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            problem = "is not a file" if self.path.exists() else "does not exist"
+            raise WorldModelsError(f"{self.path} {problem}.")
+        with self._reading():
+            if not h5py.is_hdf5(self.path):
+                raise layout.LayoutError("is not an HDF5 file")
+            # Finished files are replaced, never changed, so readers need no lock.
+            self.file = h5py.File(self.path, "r", locking=False, rdcc_nbytes=1 << 20)
+            try:
+                self._open()
+            except BaseException:
+                self.file.close()
+                raise
+
+    def _open(self) -> None:
+        bound_index_cache(self.file)
+        self.version, self.header, self.bounds = layout.read_header(self.file)
+        self.lengths = np.diff(self.bounds)
+        self._states, self._actions, self._rewards = (
+            self.file[name] for name in ("states", "actions", "rewards")
+        )
+        count = len(self)
+        if self.version:
+            self.columns = {
+                name: layout.dataset(self.file, f"per_episode/{name}", count, integers=True)[:count]
+                for name in layout.EPISODE_COLUMNS
+            }
+            self._finals = layout.dataset(self.file, layout.FINAL_STATES, count)
+            known_endings = np.isin(self.columns["ending"], list(Ending)).all()
+            if self._finals.shape[1:] != self.header.state_shape or not known_endings:
+                raise layout.LayoutError("is inconsistent: its per-episode columns do not fit")
+        else:
+            defaults = {"seed": -1, "round": -1, "ending": 0, "source": 0, "has_final": 0}
+            self.columns = {name: np.full(count, value) for name, value in defaults.items()}
+            games = np.ravel(self.file.attrs["N_GAMES"])[0]
+            if self.file["episodes"][games] < self.transitions:
+                self.columns["ending"][-1] = Ending.CUT_SHORT
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except layout.LayoutError as error:
+            raise WorldModelsError(f"{self.path} {error}.") from error
+        except PermissionError as error:
+            raise WorldModelsError(f"Cannot read {self.path}: permission denied.") from error
+        except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+            reason = str(error).partition("\n")[0]
+            raise WorldModelsError(f"{self.path} is damaged or cut short: {reason}") from error
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def transitions(self) -> int:
+        return int(self.bounds[-1])
+
+    def span(self, index: int) -> tuple[int, int]:
+        return int(self.bounds[index]), int(self.bounds[index + 1])
+
+    def slabs(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Split a range of rows into pieces that are small enough to hold."""
+        rows = max(1, min(SLAB_BYTES // self.header.state_bytes, 4096))
+        return ((first, min(first + rows, stop)) for first in range(start, stop, rows))
+
+    def states(self, start: int, stop: int) -> np.ndarray:
+        with self._reading():
+            return self._states[start:stop]
+
+    def actions(self, start: int, stop: int) -> np.ndarray:
+        with self._reading():
+            return self._actions[start:stop].reshape(-1, self.header.action_dim)
+
+    def rewards(self, start: int, stop: int) -> np.ndarray:
+        with self._reading():
+            return self._rewards[start:stop].reshape(-1).astype(np.float64)
+
+    def final_state(self, index: int) -> np.ndarray | None:
+        with self._reading():
+            return self._finals[index] if self.columns["has_final"][index] else None
+
+    def ending(self, index: int) -> Ending:
+        return Ending(self.columns["ending"][index])
+
+    def episode(self, index: int, states: np.ndarray | None = None) -> Episode:
+        """An episode, with other `states` if they are given."""
+        span = self.span(index)
+        return Episode(
+            self.states(*span) if states is None else states,
+            self.actions(*span),
+            self.rewards(*span),
+            self.ending(index),
+            self.final_state(index),
+            *(int(self.columns[name][index]) for name in ("seed", "round", "source")),
+        )
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of a state as V takes it: grey frames get a channel axis."""
+        shape = self.header.state_shape
+        return (*shape, 1) if len(shape) == 2 else shape
+
+    def as_inputs(self, states: np.ndarray) -> np.ndarray:
+        """Stored states as V takes them: uint8 frames, or float32 vectors."""
+        states = states.reshape(-1, *self.input_shape)
+        if len(self.input_shape) == 1:
+            return states.astype(np.float32)
+        if states.dtype == np.uint8:
+            return states
+        return np.rint(np.nan_to_num(states * (255 / self._white))).clip(0, 255).astype(np.uint8)
+
+    @cached_property
+    def _white(self) -> float:
+        """Frames that are not bytes run from 0 to 1 or from 0 to 255."""
+        rows = np.linspace(0, self.transitions - 1, 64).astype(int)
+        return 1.0 if max(self.states(row, row + 1).max() for row in rows) <= 1 else 255.0
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """A hash of each episode's content. Ours store them; a classic file is read through."""
+        if self.version:
+            return self.columns["digest"]
+        return np.array([self.compute_digest(index) for index in range(len(self))], np.int64)
+
+    def compute_digest(self, index: int) -> int:
+        span = self.span(index)
+        states = (self.states(*slab) for slab in self.slabs(*span))
+        return digest(states, self.actions(*span), self.rewards(*span))
+
+    @property
+    def identity(self) -> str:
+        return f"{digest([self.digests]):016x}"
+
+    def action_space(self) -> ActionSpace:
+        """The space that the file names, or else the smallest that holds its actions."""
+        if (space := self.header.action_space) is not None:
+            return space
+        blocks = (self.actions(*slab) for slab in self.slabs(0, self.transitions))
+        extremes = np.concatenate([[block.min(0), block.max(0)] for block in blocks])
+        return ActionSpace.spanning(extremes.min(0), extremes.max(0))
+
+    def check_finite(self, *, states: bool = True) -> None:
+        """Name the first episode that holds an inf or a NaN."""
+        readers = {"actions": self.actions, "rewards": self.rewards}
+        if states and self.header.state_dtype.kind == "f":
+            readers["states"] = self.states
+        for start, stop in self.slabs(0, self.transitions):
+            for name, read in readers.items():
+                good = np.isfinite(read(start, stop)).reshape(stop - start, -1).all(1)
+                if not good.all():
+                    row = start + int(good.argmin())
+                    index = int(np.searchsorted(self.bounds, row, "right")) - 1
+                    raise WorldModelsError(
+                        f"{self.path}: episode {index} has inf or NaN in its {name}, at step "
+                        f"{row - self.bounds[index]} (both counted from 0)."
+                    )
+
+    def close(self) -> None:
+        self.file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def bound_index_cache(file: h5py.File) -> None:
+    """HDF5 lets its cache of the chunk index grow with the file, to hundreds of megabytes."""
+    settings = file.id.get_mdc_config()
+    settings.set_initial_size = True
+    settings.initial_size = settings.min_size = settings.max_size = 1 << 20
+    file.id.set_mdc_config(settings)
+
+
+@contextmanager
+def open_all(paths: Sequence[PathLike], *, latent: bool | None = None) -> Iterator[list[Recording]]:
+    """Files that are to be used together, and so must be of one kind and shape."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(Recording(path)) for path in paths]
+        for file in files:
+            if latent is not None and file.header.latent != latent:
+                raise WorldModelsError(
+                    f"{file.path} holds frames, not latents: encode it with `wm convert` first."
+                    if latent
+                    else f"{file.path} holds latents, but a recording of frames is needed here."
+                )
+            shapes = [(f.header.state_shape, f.header.action_dim) for f in (files[0], file)]
+            if shapes[0][0] != shapes[1][0] or (file.header.latent and shapes[0] != shapes[1]):
+                raise WorldModelsError(
+                    f"{files[0].path} and {file.path} cannot be used together: their states and "
+                    f"actions have the shapes {shapes[0]} and {shapes[1]}."
+                )
+        yield files

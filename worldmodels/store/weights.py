@@ -1,0 +1,81 @@
+"""Arrays with JSON metadata, in safetensors files."""
+
+import json
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+import worldmodels
+from worldmodels.episode import digest
+from worldmodels.errors import WorldModelsError
+from worldmodels.store.atomic import write_bytes
+
+FORMAT_VERSION = 1
+_KEY = "worldmodels"
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    libraries = ("numpy", "torch", "gymnasium", "h5py", "cma")
+    return {_KEY: worldmodels.__version__} | {name: metadata.version(name) for name in libraries}
+
+
+@dataclass(frozen=True)
+class Weights:
+    kind: str
+    arrays: dict[str, np.ndarray]
+    meta: dict[str, Any]
+    origin: str = ""  # the file, for messages
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the arrays alone, by which other files name these weights."""
+        return f"{digest(self.arrays[name] for name in sorted(self.arrays)):016x}"
+
+    def under(self, prefix: str) -> dict[str, np.ndarray]:
+        """The arrays named `prefix.*`, without the prefix."""
+        start = f"{prefix}."
+        return {k.removeprefix(start): v for k, v in self.arrays.items() if k.startswith(start)}
+
+
+def prefixed(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"{prefix}.{name}": array for name, array in arrays.items()}
+
+
+def save(path: Path, weights: Weights) -> None:
+    header = {"format_version": FORMAT_VERSION, "kind": weights.kind, "meta": weights.meta}
+    text = json.dumps(header | {"versions": library_versions()}, sort_keys=True)
+    arrays = {name: np.require(array, requirements="C") for name, array in weights.arrays.items()}
+    write_bytes(path, safetensors.numpy.save(arrays, {_KEY: text}))
+
+
+def load(path: Path, kind: str) -> Weights:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            version, found, meta = (header[key] for key in ("format_version", "kind", "meta"))
+            if version > FORMAT_VERSION:
+                raise WorldModelsError(
+                    f"{path} has format version {version}: upgrade worldmodels to read it."
+                )
+            if found != kind:
+                raise WorldModelsError(f"{path} holds {found} weights, not {kind} weights.")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return Weights(kind, arrays, dict(meta), str(path))
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
+        if not path.exists():
+            raise WorldModelsError(f"{path} does not exist.") from error
+        raise WorldModelsError(
+            f"{path} is damaged, or is not a worldmodels {kind} file. It is unchanged. "
+            "Checkpoints of other tools must be retrained from their recordings."
+        ) from error
+
+
+def load_if_present(path: Path, kind: str) -> Weights | None:
+    return load(path, kind) if path.exists() else None

@@ -1,0 +1,150 @@
+"""What an agent must know about its environment, as plain records that go into files."""
+
+import math
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from worldmodels.errors import WorldModelsError
+
+# One pedal in [-1, 1] stands for gas and brake. At rest it gives a little gas, so a car with no
+# skill still moves; the brake stops short of locking the wheels.
+PEDAL_IDLE = 0.2
+PEDAL_BRAKE = 0.8
+# Exploration noise keeps this much of its last value, so that it adds up to manoeuvres.
+NOISE_MEMORY = 0.7
+NOISE_STEP = math.sqrt(1 - NOISE_MEMORY**2)
+
+
+class ActionSpace(BaseModel):
+    """A Gymnasium action space. Stored actions are flat rows of `dim` numbers."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["box", "discrete", "multi_discrete", "multi_binary"]
+    shape: tuple[PositiveInt, ...]
+    dtype: Literal[
+        "float16", "float32", "float64",
+        "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    ]  # fmt: skip
+    # Inclusive bounds of each number; None where a Box has none.
+    low: tuple[float | None, ...]
+    high: tuple[float | None, ...]
+
+    @model_validator(mode="after")
+    def _bounds_fit(self) -> Self:
+        if not len(self.low) == len(self.high) == self.dim:
+            raise ValueError("the bounds do not fit the shape")
+        if not self.continuous and not all(1 <= size <= 65536 for size in self.choices):
+            raise ValueError("a discrete action must have 1 to 65536 choices")
+        return self
+
+    @classmethod
+    def of(cls, space: Any) -> "ActionSpace":
+        """Describe a Gymnasium space."""
+        if isinstance(space, ActionSpace):
+            return space
+        kinds = {base.__name__ for base in type(space).__mro__}
+        if "Box" in kinds:
+            kind, low, high = "box", space.low, space.high
+        elif "Discrete" in kinds:
+            kind, low, high = "discrete", space.start, space.start + space.n - 1
+        elif "MultiDiscrete" in kinds:
+            kind, low, high = "multi_discrete", space.start, space.start + space.nvec - 1
+        elif "MultiBinary" in kinds:
+            kind, low, high = "multi_binary", np.zeros(space.shape), np.ones(space.shape)
+        else:
+            raise WorldModelsError(
+                f"The action space {space} is not supported. Wrap the environment so that it "
+                "takes Discrete, Box, MultiDiscrete or MultiBinary actions."
+            )
+        return cls._between(kind, space.shape, str(space.dtype), low, high)
+
+    @classmethod
+    def spanning(cls, low: np.ndarray, high: np.ndarray) -> "ActionSpace":
+        """The smallest space that holds actions between two rows, for files that name none."""
+        if low.dtype.kind == "f":
+            return cls._between("box", low.shape, "float32", low, high)
+        kind, shape = ("discrete", ()) if len(low) == 1 else ("multi_discrete", low.shape)
+        return cls._between(kind, shape, "int64", np.minimum(low, 0), high)
+
+    @classmethod
+    def _between(cls, kind: Any, shape: Any, dtype: Any, low: Any, high: Any) -> "ActionSpace":
+        low, high = (
+            # Some environments write "no bound" as the largest float32.
+            tuple(float(x) if abs(float(x)) < 1e30 else None for x in np.ravel(bound))
+            for bound in (low, high)
+        )
+        try:
+            return cls(kind=kind, shape=tuple(map(int, shape)), dtype=dtype, low=low, high=high)
+        except ValueError as error:
+            raise WorldModelsError(
+                f"{dtype} actions from {low} to {high} are not supported: they must be numbers, "
+                "and a discrete action has at most 65536 choices."
+            ) from error
+
+    @property
+    def dim(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def continuous(self) -> bool:
+        return self.kind == "box"
+
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """Lowest and highest action, `[A]` each, infinite where there is no bound."""
+        return (
+            np.array([-np.inf if x is None else x for x in self.low]),
+            np.array([np.inf if x is None else x for x in self.high]),
+        )
+
+    @property
+    def choices(self) -> list[int]:
+        """How many values each number of a discrete action can take."""
+        low, high = self.bounds
+        return [int(size) for size in np.nan_to_num(high - low + 1, posinf=0, neginf=0)]
+
+    def holds(self, other: "ActionSpace") -> bool:
+        if (self.continuous, self.dim) != (other.continuous, other.dim):
+            return False
+        (low, high), (other_low, other_high) = self.bounds, other.bounds
+        return bool(np.all(low - 1e-6 <= other_low) and np.all(other_high <= high + 1e-6))
+
+    def typed(self, rows: np.ndarray) -> np.ndarray:
+        """Actions in the space's own type, so that what is stored is what the environment got."""
+        return (rows if self.dtype.startswith("float") else np.rint(rows)).astype(self.dtype)
+
+    def to_env(self, row: np.ndarray) -> Any:
+        """A stored row as the value that `env.step` takes."""
+        if self.kind == "discrete":
+            return int(row[0])
+        return self.typed(row).reshape(self.shape)
+
+    def __str__(self) -> str:
+        low, high = (np.array2string(bound, precision=3) for bound in self.bounds)
+        return f"{self.kind} actions from {low} to {high}"
+
+
+class Task(BaseModel):
+    """An environment, and how its observations become states."""
+
+    model_config = ConfigDict(frozen=True)
+
+    env_id: str
+    env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    action_space: ActionSpace
+    action_repeat: PositiveInt = 1
+    steps_per_second: PositiveFloat = 30.0  # the speed at which people watch it
+    observation_space: str = ""
+    state_shape: tuple[PositiveInt, ...]
+    crop_range: str = ""
+    observation_key: str = ""
+    rendered: bool = False  # states come from `env.render()`
+    pixel_range: tuple[float, float] | None = None  # black and white; None goes by dtype
+
+    def example_step(self) -> tuple[np.ndarray, np.ndarray]:
+        """A state and an action of the right shapes and types."""
+        state = np.zeros(self.state_shape, np.uint8 if len(self.state_shape) == 3 else np.float32)
+        return state, np.zeros(self.action_space.dim, self.action_space.dtype)

@@ -1,0 +1,235 @@
+"""The loop that trains V and M: epochs, validation, early stopping and exact resumption."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from worldmodels import checkpoints, seeding
+from worldmodels.config.schema import Training, at_round
+from worldmodels.errors import WorldModelsError
+from worldmodels.progress import bar, log
+from worldmodels.run_folder import RunFolder
+from worldmodels.store import metrics, weights
+from worldmodels.store.batches import HDF5DataGenerator
+from worldmodels.store.recording import Recording
+from worldmodels.store.weights import Weights, prefixed
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# What is validated and saved is a running average of the weights. It does the work of a decaying
+# learning rate without needing to know the last epoch, so training can always be extended.
+AVERAGE_DECAY = 0.99
+WARM_UP_STEPS = 20
+VALIDATION_BATCHES = 32
+# Settings that do not change what an epoch computes.
+_INCIDENTAL = {
+    "epochs", "patience", "pictures", "logs_dir", "ckpt_path", "temperature",
+    "rend_n_episodes", "rend_n_rollouts", "rend_step",
+}  # fmt: skip
+
+
+class Callback(Protocol):
+    def on_epoch_end(self, model: Any, name: str) -> object: ...
+
+
+@dataclass(frozen=True)
+class Lesson(Generic[Model]):
+    """What differs between training V and training M."""
+
+    kind: str
+    section: str  # of the config
+    checkpoint: Path
+    meta: dict[str, Any]  # "model" holds the sizes, "inputs" the files' identities
+    new: Callable[[dict[str, Any]], Model]
+    # Fits a model's units to the data; the flag says that it has never been trained.
+    prepare: Callable[[Model, bool], None]
+    loss: Callable[[Model, Any, np.random.Generator], Tensor]
+    validate: Callable[[Model], dict[str, float]]  # has at least "val_loss"
+    batches: HDF5DataGenerator
+    max_gradient: float | None = None
+    callbacks: Sequence[Callback] = ()
+
+
+def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
+    """Train on from the checkpoint, if there is one. Returns the best epoch's validation figures,
+    or nothing if this round has no epochs."""
+    settings: Training = getattr(run.config, lesson.section)
+    job = seeding.fingerprint(
+        lesson.meta, settings.model_dump(mode="json", exclude=_INCIDENTAL), run.seed, run.round
+    )
+    saved = weights.load_if_present(lesson.checkpoint, lesson.kind)
+    if saved is not None and saved.meta.get("model") != lesson.meta["model"]:
+        raise WorldModelsError(
+            f"{lesson.checkpoint} has the sizes {saved.meta.get('model')}, but this needs "
+            f"{lesson.meta['model']}.\nMove that file away, or start a new run folder with -d."
+        )
+    ours = saved is not None and saved.meta.get("job") == job
+    # A model that is new in a later round needs the first round's budget.
+    fresh = saved is None or (ours and saved.meta["fresh"])
+    epochs = at_round(settings.epochs, 1 if fresh else run.round)
+    if saved is not None and not epochs:
+        log.info(f"{lesson.kind}: unchanged, since {lesson.section}.epochs is 0 in this round")
+        return {}
+
+    state_path = run.path / "resume" / f"{lesson.kind}.safetensors"
+    state = weights.load_if_present(state_path, "training")
+    if state is not None and state.meta.get("job") == job and (ours or not state.meta["history"]):
+        trainer = Trainer.resume(run, lesson, settings, state)
+    else:
+        trainer = Trainer.begin(run, lesson, settings, saved)
+        # Saved first, because the first epoch replaces the checkpoint that it starts from.
+        weights.save(state_path, trainer.state(job))
+    history = trainer.history
+    if len(history) > epochs:
+        raise WorldModelsError(
+            f"{lesson.checkpoint} has had {len(history)} epochs, so {lesson.section}.epochs "
+            f"cannot be {epochs}. Raise it, or move that file away to start again."
+        )
+
+    def publish() -> None:
+        meta = {"job": job, "fresh": fresh, "round": run.round, "epoch": len(history)}
+        meta |= lesson.meta | {"config": settings.model_dump(mode="json"), "seed": run.seed}
+        arrays = checkpoints.arrays_of(trainer.average)
+        weights.save(lesson.checkpoint, Weights(lesson.kind, arrays, meta))
+
+    if not epochs:
+        publish()
+        return {}
+    steps = settings.steps_per_epoch or len(lesson.batches)
+    table = run.file(settings.logs_dir) / f"{lesson.kind}.csv"
+    with bar(f"train {lesson.kind}", epochs * steps, "steps", len(history) * steps) as progress:
+        while len(history) < epochs and trainer.epochs_since_best < settings.patience:
+            figures = trainer.epoch(progress.update)
+            progress.set_postfix(val_loss=figures["val_loss"], refresh=False)
+            if trainer.epochs_since_best == 0:
+                publish()
+            row = {"round": run.round, "job": job, "epoch": len(history), **figures}
+            metrics.write_rows(table, [row], key=("job", "epoch"))
+            for callback in lesson.callbacks:
+                callback.on_epoch_end(trainer.average, f"round{run.round}_epoch{len(history)}")
+            weights.save(state_path, trainer.state(job))
+    if len(history) < epochs:
+        log.info(f"{lesson.kind}: stopped early, after {len(history)} of {epochs} epochs")
+    return history[-1 - trainer.epochs_since_best]
+
+
+class Trainer(Generic[Model]):
+    def __init__(
+        self, run: RunFolder, lesson: Lesson[Model], settings: Training, model: Model
+    ) -> None:
+        self._run, self._lesson, self._settings = run, lesson, settings
+        self.model = checkpoints.place(model, run.device)
+        self.average = copy.deepcopy(self.model).requires_grad_(False)
+        fused = run.device.type in ("cpu", "cuda")
+        self._optimiser = torch.optim.Adam(self.model.parameters(), fused=fused)
+        self.steps, self._first_loss = 0, 0.0
+        self.history: list[dict[str, float]] = []
+
+    @classmethod
+    def begin(
+        cls, run: RunFolder, lesson: Lesson[Model], settings: Training, saved: Weights | None
+    ) -> "Trainer[Model]":
+        if saved is None:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seeding.derive(run.seed, lesson.kind))
+                model = lesson.new(lesson.meta["model"])
+        else:
+            model = checkpoints.restore(lesson.new, saved)
+        lesson.prepare(model, saved is None)
+        trainer = cls(run, lesson, settings, model)
+        trainer._first_loss = lesson.validate(trainer.average)["val_loss"]
+        return trainer
+
+    @classmethod
+    def resume(
+        cls, run: RunFolder, lesson: Lesson[Model], settings: Training, state: Weights
+    ) -> "Trainer[Model]":
+        current = Weights(lesson.kind, state.under("model"), lesson.meta, state.origin)
+        trainer = cls(run, lesson, settings, checkpoints.restore(lesson.new, current))
+        with checkpoints.interpreting(state):
+            trainer.average.load_state_dict(checkpoints.tensors_of(state.under("average")))
+            for name, parameter in trainer.model.named_parameters():
+                for key, value in checkpoints.tensors_of(state.under(f"adam.{name}")).items():
+                    # Fused Adam walks raw memory, so its moments must be laid out like the weights.
+                    home = parameter.new_empty(()) if key == "step" else torch.empty_like(parameter)
+                    trainer._optimiser.state[parameter][key] = home.copy_(value)
+            trainer.steps, trainer._first_loss = state.meta["steps"], state.meta["first_loss"]
+            trainer.history = state.meta["history"]
+        return trainer
+
+    def state(self, job: str) -> Weights:
+        arrays = prefixed("model", checkpoints.arrays_of(self.model))
+        arrays |= prefixed("average", checkpoints.arrays_of(self.average))
+        for name, parameter in self.model.named_parameters():
+            moments = self._optimiser.state.get(parameter, {})
+            arrays |= {f"adam.{name}.{key}": value.cpu().numpy() for key, value in moments.items()}
+        meta = {"steps": self.steps, "first_loss": self._first_loss, "history": self.history}
+        return Weights("training", arrays, meta | {"job": job})
+
+    @property
+    def epochs_since_best(self) -> int:
+        losses = [figures["val_loss"] for figures in self.history]
+        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
+
+    def epoch(self, on_step: Callable[[], object]) -> dict[str, float]:
+        lesson, number = self._lesson, len(self.history)
+        rng = seeding.generator(self._run.seed, lesson.kind, self._run.round, number)
+        parameters, averaged = list(self.model.parameters()), list(self.average.parameters())
+        losses = []
+        for batch in lesson.batches.epoch(number, self._settings.steps_per_epoch):
+            self.steps += 1
+            warm = min(self.steps / WARM_UP_STEPS, 1)
+            self._optimiser.param_groups[0]["lr"] = self._settings.learning_rate * warm
+            loss = lesson.loss(self.model, batch, rng)
+            losses.append(loss.item())
+            if not math.isfinite(losses[-1]):
+                raise self._divergence(losses[-1])
+            self._optimiser.zero_grad()
+            loss.backward()
+            if lesson.max_gradient is not None:
+                nn.utils.clip_grad_norm_(parameters, lesson.max_gradient, foreach=True)
+            self._optimiser.step()
+            decay = min(AVERAGE_DECAY, self.steps / (self.steps + 9))
+            with torch.no_grad():
+                for average, parameter in zip(averaged, parameters, strict=True):
+                    average.lerp_(parameter, 1 - decay)
+            on_step()
+        figures = {"train_loss": float(np.mean(losses)), **lesson.validate(self.average)}
+        # Each against its own start: with few episodes the two losses can be far apart.
+        for start, end in (
+            (losses[0], figures["train_loss"]),
+            (self._first_loss, figures["val_loss"]),
+        ):
+            level = max(start, self._first_loss)
+            if not end < level + 10 * max(abs(level), 1):
+                raise self._divergence(end)
+        self.history.append(figures)
+        return figures
+
+    def _divergence(self, loss: float) -> WorldModelsError:
+        lesson = self._lesson
+        return WorldModelsError(
+            f"Training the {lesson.kind} diverged in epoch {len(self.history) + 1}: the loss went "
+            f"from {self._first_loss:.3g} to {loss:.3g}. The last good checkpoint is untouched.\n"
+            f"Lower {lesson.section}.learning_rate, which is {self._settings.learning_rate:g}."
+        )
+
+
+def require_episodes(files: Sequence[Recording], usable: int, command: str) -> None:
+    if usable < 2:
+        names = ", ".join(str(file.path) for file in files)
+        raise WorldModelsError(
+            f"{command} needs at least 2 episodes, to train and to validate on, but has {usable} "
+            f"from {names}. Add some with `wm record`."
+        )
+
+
+def normal_like(shape: Sequence[int], rng: np.random.Generator, device: torch.device) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(tuple(shape), np.float32)).to(device)

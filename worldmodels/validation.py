@@ -1,0 +1,86 @@
+"""Tries a new agent in the real environment, and keeps the best one."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from worldmodels import seeding
+from worldmodels.episode import Episode
+from worldmodels.play import Play, play
+from worldmodels.progress import bar, log
+from worldmodels.run_folder import RunFolder
+from worldmodels.store import weights
+from worldmodels.store.weights import Weights
+
+
+def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[str, object]:
+    """Score the agent, save it as the run's best if it is, and return the figures."""
+    settings, general = run.config.es_training, run.config.general
+    count = settings.validation_episodes if general.game_name else 0
+    if not count:
+        weights.save(run.best, agent)
+        dreamt = "" if dream_score is None else f"dream {dream_score:.1f}, "
+        log.info(f"Round {run.round}: {dreamt}not validated in the real environment")
+        return {"best": 1}
+
+    # The same episodes every round, so that agents are compared and not their luck.
+    seeds = seeding.episode_seeds(seeding.VALIDATION_SEEDS, 0, count, run.seed, "validate")
+    exam = seeding.fingerprint(general.model_dump(mode="json"), count)
+    episodes = _play(run, agent, seeds)
+    returns = np.array([episode.rewards.sum() for episode in episodes])
+    mean = float(returns.mean())
+
+    holder = weights.load_if_present(run.best, "agent")
+    record = -np.inf
+    if holder is not None:
+        earlier = holder.meta.get("validation", {})
+        if earlier.get("exam") == exam:
+            record = earlier["mean"]
+        else:
+            record = float(np.mean([e.rewards.sum() for e in _play(run, holder, seeds)]))
+    if mean >= record:
+        result = {"exam": exam, "mean": mean, "seeds": seeds, "returns": returns.tolist()}
+        weights.save(run.best, replace(agent, meta=agent.meta | {"validation": result}))
+
+    real_score = horizon_return(episodes, settings.horizon)
+    verdict = "the best so far" if mean >= record else f"the best stays at {record:.1f}"
+    line = f"Round {run.round}: return {mean:.1f} ± {returns.std():.1f} ({verdict})"
+    if dream_score is not None:
+        line += f"; in {settings.horizon} steps, dream {dream_score:.1f} and real {real_score:.1f}"
+    log.info(line)
+    if dream_score is not None and is_exploited(
+        dream_score, real_score, episodes, settings.horizon
+    ):
+        log.warning(
+            f"The controller is exploiting the dream: it expects {dream_score:.1f} and gets "
+            f"{real_score:.1f}. More rounds usually cure that; if not, raise "
+            "rnn_training.temperature or set es_training.reward_cap."
+        )
+    return {
+        "real_score": real_score,
+        "return_mean": mean,
+        "return_std": float(returns.std()),
+        "best": int(mean >= record),
+    }
+
+
+def horizon_return(episodes: list[Episode], horizon: int) -> float:
+    """What the dream's score estimates: the mean over all steps of the next `horizon` rewards."""
+    # Reward t is within the horizon of min(t + 1, horizon) steps.
+    total = sum(e.rewards @ np.minimum(np.arange(len(e)) + 1, horizon) for e in episodes)
+    return float(total / sum(map(len, episodes)))
+
+
+def is_exploited(dream: float, real: float, episodes: list[Episode], horizon: int) -> bool:
+    """The dream is rosier by over half the real score, and by more than the rewards' own spread."""
+    spread = np.concatenate([episode.rewards for episode in episodes]).std() * np.sqrt(horizon)
+    return bool(dream - real > max(abs(real) / 2, spread))
+
+
+def _play(run: RunFolder, agent: Weights, seeds: list[int]) -> list[Episode]:
+    episodes: list[Episode] = []
+    with bar("validate", len(seeds), "episodes") as progress:
+        for batch in play(run.workers, Play(run.env, agent, seeds, fast=run.env.fast)):
+            episodes += batch
+            progress.update(len(batch))
+    return episodes
