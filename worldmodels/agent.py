@@ -43,7 +43,7 @@ class Noise:
     ) -> None:
         self._codec, self._hold = codec, hold
         self._rngs = [seeding.generator(seed, "noise") for seed in seeds]
-        self._scales = np.array([rng.uniform(*sorted(scales)) for rng in self._rngs])
+        self._scales = np.array([rng.uniform(min(scales), max(scales)) for rng in self._rngs])
         self._drift = np.zeros((len(seeds), codec.n_outputs))
         self._random = [RandomAgent(codec.space, seed=seed) for seed in seeds]
         self._held: list[list[Any]] = [[] for _ in seeds]

@@ -24,7 +24,8 @@ def new_vae(sizes: dict[str, Any]) -> VAE:
 
 
 def new_memory(sizes: dict[str, Any]) -> Memory:
-    return Memory(**sizes | {"action_space": ActionSpace.model_validate(sizes["action_space"])})
+    space = ActionSpace.model_validate(sizes["action_space"])
+    return Memory(sizes["latent_dim"], space, sizes["hidden_units"], sizes["n_gaussians"])
 
 
 def vae_from(weights: Weights) -> VAE:
@@ -90,7 +91,8 @@ def check_latents(file: Recording, vae: Weights) -> None:
 def check_shape(file: Recording, shape: tuple[int, ...], user: str, remedy: str = "") -> None:
     if file.input_shape != shape:
         raise WorldModelsError(
-            f"{file.path} has states of shape {file.input_shape}, but {user} is for {shape}.{remedy}"
+            f"{file.path} has states of shape {file.input_shape}, "
+            f"but {user} is for {shape}.{remedy}"
         )
 
 

@@ -1,6 +1,7 @@
 """The `wm` command: parsing and printing only. Heavy imports wait until a command runs."""
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -186,6 +187,9 @@ def _stop(reason: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    # By default torch's threads spin while they wait for one another, which makes training up to
+    # 100 times slower when another program wants a core. It must be set before torch loads.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     try:
         wm.main(prog_name="wm", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -13,7 +13,7 @@ def parse_crop(text: str) -> tuple[slice, ...]:
         body = body[1:-1]
     if not body:
         return ()
-    slices = []
+    slices: list[slice] = []
     for part in body.removesuffix(",").split(","):
         match = _SLICE.fullmatch(part)
         if match is None or len(slices) == 3:

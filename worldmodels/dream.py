@@ -21,13 +21,18 @@ class Starts(NamedTuple):
     z: Tensor  # [B, Z]
     h: Tensor  # [B, H]
     c: Tensor  # [B, H]
+    surprises: Tensor  # [B, T, Z], M's errors on what really came next, in its own deviations
 
     def take(self, rows: np.ndarray) -> "Starts":
         return Starts(*(part[torch.from_numpy(rows)] for part in self))
 
 
 class Dream:
-    """`copies` of each start run side by side and meet the same noise."""
+    """`copies` of each start run side by side and meet the same noise.
+
+    Where a start carries surprises, they are its noise. They keep what independent draws lose:
+    the rare, sustained events, such as a hairpin coming into view, at the rate they really occur.
+    """
 
     def __init__(self, memory: Memory, temperature: float, sampling: str = "blend") -> None:
         self.memory, self._sampling = memory, sampling
@@ -36,7 +41,8 @@ class Dream:
 
     def reset(self, starts: Starts, rng: np.random.Generator, copies: int = 1) -> Tensor:
         """The first latents, `[copies, B, Z]`."""
-        self.z, h, c = (part.expand(copies, -1, -1).contiguous() for part in starts)
+        self.z, h, c = (part.expand(copies, -1, -1).contiguous() for part in starts[:3])
+        self._surprises = list(starts.surprises.unbind(1))
         self.state, self._rng = State(h, c), rng
         return self.z
 
@@ -47,7 +53,10 @@ class Dream:
         mixture, reward, end_logit = self.memory.predict(self.z, self.state.h)
         shape = self.z.shape[1:]
         normal = self._shared(self._rng.standard_normal(shape, np.float32))
-        if self._sampling == "blend":
+        if self._surprises:
+            recorded = self._surprises.pop(0)
+            normal = torch.where(recorded.isnan(), normal, recorded)
+        if self._sampling != "mixture":
             self.z = mixture.blend(self._temperature, normal)
         else:
             uniform = self._shared(self._rng.random(shape, np.float32))
@@ -101,21 +110,32 @@ def dream_returns(
 
 
 @torch.inference_mode()
-def starts_at(memory: Memory, moments: Sequence[tuple[Recording, int]], warm_up: int) -> Starts:
-    """The starts at rows of latent files, after up to `warm_up` steps of the same episode."""
-    z = np.zeros((len(moments), warm_up + 1, memory.latent_dim), np.float32)
-    actions = np.zeros((len(moments), warm_up + 1, memory.codec.space.dim), np.float32)
-    known = np.zeros((len(moments), warm_up, 1), np.float32)
+def starts_at(
+    memory: Memory, moments: Sequence[tuple[Recording, int]], warm_up: int, ahead: int = 0
+) -> Starts:
+    """The starts at rows of latent files, after up to `warm_up` steps of the same episode, with
+    the surprises of the `ahead` steps that followed. Past an episode's end those are NaN."""
+    length = warm_up + 1 + ahead
+    z = np.zeros((len(moments), length, memory.latent_dim), np.float32)
+    actions = np.zeros((len(moments), length, memory.codec.space.dim), np.float32)
+    known = np.zeros((len(moments), length, 1), bool)
     for place, (file, row) in enumerate(moments):
-        steps = min(warm_up, row - _episode_start(file, row))
-        z[place, warm_up - steps :] = file.states(row - steps, row + 1)[:, 0]
-        actions[place, warm_up - steps :] = file.actions(row - steps, row + 1)
-        known[place, warm_up - steps :] = 1
+        start, stop = _episode_around(file, row)
+        start, stop = max(start, row - warm_up), min(stop, row + 1 + ahead)
+        steps = slice(warm_up + start - row, warm_up + stop - row)
+        z[place, steps] = file.states(start, stop)[:, 0]
+        actions[place, steps], known[place, steps] = file.actions(start, stop), True
     zs, acts, mask = (torch.from_numpy(x).to(memory.skip.device) for x in (z, actions, known))
     state = memory.initial_state(len(moments))
     for t in range(warm_up):
         state = State(*(part * mask[:, t] for part in memory.step(zs[:, t], acts[:, t], state)))
-    return Starts(zs[:, -1], *state)
+    starts = Starts(zs[:, warm_up].clone(), *state, torch.empty_like(zs[:, :ahead]))
+    for t in range(warm_up, warm_up + ahead):
+        state = memory.step(zs[:, t], acts[:, t], state)
+        mean, std = memory.predict(zs[:, t], state.h).z.summary()
+        surprise = (zs[:, t + 1] - mean) / std
+        starts.surprises[:, t - warm_up] = torch.where(mask[:, t + 1], surprise, torch.nan)
+    return starts
 
 
 def random_moments(
@@ -130,7 +150,7 @@ def random_moments(
         file = files[number]
         row = position - int(ends[number]) + file.transitions
         # An episode's opening is never stalled: the agent must learn to get going.
-        opening = not skip_stalled or row - _episode_start(file, row) < 4 * skip_stalled
+        opening = not skip_stalled or row - _episode_around(file, row)[0] < 4 * skip_stalled
         moving = opening or file.rewards(row - skip_stalled, row).max() > 0
         (moments if moving else stalled).append((file, row))
         if len(moments) == count:
@@ -138,5 +158,5 @@ def random_moments(
     return moments or stalled[:count]
 
 
-def _episode_start(file: Recording, row: int) -> int:
-    return int(file.bounds[np.searchsorted(file.bounds, row, "right") - 1])
+def _episode_around(file: Recording, row: int) -> tuple[int, int]:
+    return file.span(int(np.searchsorted(file.bounds, row, "right")) - 1)

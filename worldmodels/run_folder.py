@@ -26,7 +26,10 @@ RUN_FILE = "run.json"
 AGENT_FILE = "agent.safetensors"
 
 # Settings that a file bakes in.
-_RECORDED = ("game_name", "env_kwargs", "state_shape", "crop_range", "observation_key", "render", "action_repeat")  # fmt: skip
+_RECORDED = (
+    "game_name", "env_kwargs", "state_shape", "crop_range",
+    "observation_key", "render", "action_repeat",
+)  # fmt: skip
 _BAKED_IN = {
     "rollouts": [f"general.{key}" for key in _RECORDED],
     "vae": [f"vae_training.{key}" for key in ("latent_space_dim", "channels", "decoder")],
@@ -60,7 +63,7 @@ class RunFolder:
             new = run.config.flat()
             run.changes = {key: old for key, old in stored.config.flat().items() if old != new[key]}
         given = source is not None or "general.game_name" in (overrides or {})
-        run.untrusted = not _trusted(run.config.general, given, stored and stored.config.general)
+        run.untrusted = not _trusted(run.config.general, given, stored)
         return run
 
     def check_changes(self) -> None:
@@ -203,7 +206,7 @@ def _read_run_file(folder: Path) -> RunFolder | None:
         raise WorldModelsError(f"{path} is damaged, or is not a worldmodels run file.") from error
 
 
-def _trusted(general: General, given: bool, stored: General | None) -> bool:
+def _trusted(general: General, given: bool, stored: RunFolder | None) -> bool:
     """A "module:name" environment runs code. A run folder may come from anyone, so it is believed
     only if this user has named the same code with the same arguments before."""
     if ":" not in general.game_name:
@@ -213,7 +216,7 @@ def _trusted(general: General, given: bool, stored: General | None) -> bool:
     def mark(of: General) -> Path:
         return cache / "worldmodels" / "trusted" / seeding.fingerprint(of.game_name, of.env_kwargs)
 
-    if not given and not (stored is not None and mark(stored).exists()):
+    if not given and not (stored is not None and mark(stored.config.general).exists()):
         return False
     with suppress(OSError):
         mark(general).parent.mkdir(parents=True, exist_ok=True)

@@ -62,7 +62,7 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
     or nothing if this round has no epochs."""
     settings: Training = getattr(run.config, lesson.section)
     job = seeding.fingerprint(
-        lesson.meta, settings.model_dump(mode="json", exclude=_INCIDENTAL), run.seed, run.round
+        lesson.meta, settings.essence(_INCIDENTAL), run.seed, run.round
     )
     saved = weights.load_if_present(lesson.checkpoint, lesson.kind)
     if saved is not None and saved.meta.get("model") != lesson.meta["model"]:

@@ -25,7 +25,7 @@ def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[
 
     # The same episodes every round, so that agents are compared and not their luck.
     seeds = seeding.episode_seeds(seeding.VALIDATION_SEEDS, 0, count, run.seed, "validate")
-    exam = seeding.fingerprint(general.model_dump(mode="json"), count)
+    exam = seeding.fingerprint(general.essence(), count)
     episodes = _play(run, agent, seeds)
     returns = np.array([episode.rewards.sum() for episode in episodes])
     mean = float(returns.mean())

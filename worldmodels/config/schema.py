@@ -1,5 +1,6 @@
 """The one schema. docs/config.md explains each key."""
 
+from collections.abc import Set
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -49,6 +50,11 @@ class _Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
     )
+
+    def essence(self, incidental: Set[str] = frozenset()) -> dict[str, Any]:
+        """The values that identify a piece of work. Defaults are left out, so that a key added in
+        a later release does not make finished work look stale."""
+        return self.model_dump(mode="json", exclude=set(incidental), exclude_defaults=True)
 
 
 class General(_Section):
@@ -121,6 +127,7 @@ class RnnTraining(Training):
     hidden_units: Width = 256
     n_gaussians: Annotated[int, Field(ge=0, le=100), _Number] = 5
     temperature: Amount = 1.0
+    latent_noise: Amount = 1.0
     reward_weight: Amount = 0.3
     reward_clip: tuple[Real, Real] | None = None
     termination_weight: Amount = 1.0
@@ -150,7 +157,8 @@ class EsTraining(_Section):
     horizon: Size = 40
     warm_up: Count = 12
     skip_stalled: Count = 0
-    sampling: Literal["blend", "mixture"] = "blend"
+    sampling: Literal["blend", "mixture", "recorded"] = "blend"
+    hard_starts: Share = 0.0
     action_noise: Amount = 0.0
     reward_cap: ByRound[Real] | None = None
     cap_window: Size = 8

@@ -21,7 +21,7 @@ os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 
 def make_env(general: General, *, fast: bool = False, render: bool = False) -> gym.Env:
-    """The environment, always with a step limit. `fast` is a wish: only CarRacing has such a path."""
+    """The environment, always with a step limit. Only CarRacing has a `fast` path."""
     name, kwargs = general.game_name, dict[str, Any](general.env_kwargs)
     if not name:
         raise WorldModelsError("This needs a simulator: set general.game_name.")

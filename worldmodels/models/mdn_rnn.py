@@ -1,7 +1,7 @@
 """M: an LSTM that predicts the next latent, the reward, and whether the episode ends."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,9 +38,13 @@ class Mixture(NamedTuple):
     def blend(self, temperature: float, normal: Tensor) -> Tensor:
         """The mixture's mean plus noise at its mean deviation. Smooth in its inputs, so that
         similar controllers get similar dreams."""
-        weights = self.logits.softmax(-2)
-        mean, std = (weights * self.mean).sum(-2), (weights * self.log_std.exp()).sum(-2)
+        mean, std = self.summary()
         return mean + math.sqrt(temperature) * std * normal
+
+    def summary(self) -> tuple[Tensor, Tensor]:
+        """The mean, and the components' mean deviation, `[..., Z]` each."""
+        weights = self.logits.softmax(-2)
+        return (weights * self.mean).sum(-2), (weights * self.log_std.exp()).sum(-2)
 
 
 class Prediction(NamedTuple):
@@ -99,7 +103,7 @@ class Memory(nn.Module):
 
     def step(self, z: Tensor, actions: Tensor, state: State) -> State:
         """Take in one latent `[..., Z]` and the action `[..., A]` that followed it."""
-        lstm = self.lstm
+        lstm: Any = self.lstm
         x = torch.cat([z, self.codec.features(actions)], -1).flatten(0, -2)
         gates = torch.addmm(lstm.bias_ih_l0 + lstm.bias_hh_l0, x, lstm.weight_ih_l0.T)
         gates.addmm_(state.h.flatten(0, -2), lstm.weight_hh_l0.T)

@@ -1,7 +1,7 @@
 """Evolves C with CMA-ES, in the dream or in the real environment."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +10,13 @@ import torch
 
 from worldmodels import checkpoints, seeding
 from worldmodels.config.schema import at_round
-from worldmodels.dream import Dream, Starts, Trial, dream_returns, random_moments, starts_at
+from worldmodels.dream import Starts, random_moments, starts_at
 from worldmodels.errors import WorldModelsError
 from worldmodels.evolution import Search, Subspace
+from worldmodels.fitness import REVIEW_EVERY, DreamFitness, Fitness, real_fitness
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.mdn_rnn import Memory
-from worldmodels.play import Play, play, task_of
+from worldmodels.play import task_of
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder, require
 from worldmodels.store import metrics, weights
@@ -25,11 +26,9 @@ from worldmodels.task import Task
 from worldmodels.validation import validate
 
 STARTS = 4096
-SCORING_STARTS = 512
 SAVE_EVERY_SECONDS = 2
 # Settings that do not change what a generation computes.
 _INCIDENTAL = {"epochs", "validation_episodes", "processes", "ckpt_path", "mind_path", "logs_dir"}
-Fitness = Callable[[np.ndarray, int], np.ndarray]  # of a population, in a generation
 
 
 def train_es(
@@ -44,16 +43,17 @@ def train_es(
     model = checkpoints.place(checkpoints.memory_from(memory), run.device)
     codec = ActionCodec(model.codec.space, settings.action_map)
     task = _task(run, vae, model)
-    starts, inputs, transitions = None, [], 0
+    inputs: list[str] = []
+    starts, transitions = None, 0
     if settings.world == "dream" or settings.components:
         latents = latents or [require(run.path / p, "convert") for p in memory.meta["latents"]]
         starts, inputs, transitions = _starts(run, latents, vae, model)
 
     meta = {"vae": vae.identity, "memory": memory.identity, "inputs": inputs, "round": run.round}
-    meta |= {"task": task.model_dump(mode="json"), "action_map": settings.action_map}
     meta |= {"seed": run.seed, "temperature": run.config.rnn_training.temperature}
-    real = run.config.general.model_dump(mode="json") if settings.world == "real" else None
-    job = seeding.fingerprint(meta, settings.model_dump(mode="json", exclude=_INCIDENTAL), real)
+    real = run.config.general.essence() if settings.world == "real" else None
+    job = seeding.fingerprint(meta, settings.essence(_INCIDENTAL), real)
+    meta |= {"task": task.model_dump(mode="json"), "action_map": settings.action_map}
     shape = (model.latent_dim + model.hidden_units + 1, codec.n_outputs)
     state = _initial_state(run, job, vae, shape)
     space = Subspace(state.arrays["base"])
@@ -65,15 +65,15 @@ def train_es(
         described = meta | {"config": settings.model_dump(mode="json")}
         return Weights("controller", {"weights": matrix}, described, str(run.controller))
 
-    if settings.world == "dream":
-        assert starts is not None
-        fitness = _dream_fitness(run, model, codec, starts)
+    dream = None if starts is None else DreamFitness(run, model, codec, starts)
+    if settings.world == "dream" and dream is not None:
+        fitness: Fitness = dream
     else:
-        fitness = _real_fitness(run, checkpoints.bundle(vae, memory, controller(space.base)))
+        fitness = real_fitness(run, checkpoints.bundle(vae, memory, controller(space.base)))
     result = controller(_evolve(run, state, space, fitness))
     weights.save(run.controller, result)
 
-    score = None if starts is None else _dream_score(run, model, codec, starts, result)
+    score = None if dream is None else dream.expected_return(result.arrays["weights"])
     figures = validate(run, checkpoints.bundle(vae, memory, result), score)
     row = {"round": run.round, "job": job, "world": settings.world, "dream_score": score}
     row["env_steps"] = transitions * task.action_repeat
@@ -121,7 +121,8 @@ def _starts(
         rng = seeding.generator(run.seed, "starts", run.round)
         moments = random_moments(files, min(STARTS, 2 * transitions), settings.skip_stalled, rng)
         identities = [file.identity for file in files]
-        return starts_at(model, moments, settings.warm_up), identities, transitions
+        ahead = settings.horizon if settings.sampling == "recorded" else 0
+        return starts_at(model, moments, settings.warm_up, ahead), identities, transitions
 
 
 def _initial_state(run: RunFolder, job: str, vae: Weights, shape: tuple[int, int]) -> Weights:
@@ -136,7 +137,7 @@ def _initial_state(run: RunFolder, job: str, vae: Weights, shape: tuple[int, int
     if last is not None and last.meta.get("vae") == vae.identity:
         same = last.arrays["weights"].shape == shape
         base = settings.carry_over * last.arrays["weights"] if same else base
-    arrays = {"base": base, "fitness": np.zeros((0, settings.popsize))}
+    arrays: dict[str, np.ndarray] = {"base": base, "fitness": np.zeros((0, settings.popsize))}
     return Weights("search", arrays, {"job": job})
 
 
@@ -152,7 +153,9 @@ def _evolve(run: RunFolder, state: Weights, space: Subspace, fitness: Fitness) -
     search = Search(space.size, settings.sigma, settings.popsize, seed)
     if search.diagonal:
         log.info(f"controller: {space.size:,} parameters, so the search is diagonal")
-    search.replay(state.arrays["fitness"])
+    if settings.world == "dream" and done < generations:
+        done -= done % REVIEW_EVERY  # so that the hard starts are found again
+    search.replay(state.arrays["fitness"][:done])
     rows: list[dict[str, object]] = []
 
     def save() -> None:
@@ -179,54 +182,3 @@ def _evolve(run: RunFolder, state: Weights, space: Subspace, fitness: Fitness) -
                 saved_at = time.monotonic()
     save()
     return space.expand(search.mean)
-
-
-def _dream(run: RunFolder, model: Memory) -> tuple[Dream, Trial]:
-    settings, rnn = run.config.es_training, run.config.rnn_training
-    cap = None if settings.reward_cap is None else at_round(settings.reward_cap, run.round)
-    trial = Trial(
-        settings.horizon, settings.action_noise, rnn.reward_clip, cap, settings.cap_window
-    )
-    return Dream(model, rnn.temperature, settings.sampling), trial
-
-
-def _dream_fitness(run: RunFolder, model: Memory, codec: ActionCodec, starts: Starts) -> Fitness:
-    dream, trial = _dream(run, model)
-
-    def fitness(population: np.ndarray, generation: int) -> np.ndarray:
-        rng = seeding.generator(run.seed, "dream", run.round, generation)
-        chosen = starts.take(rng.integers(len(starts.z), size=run.config.es_training.n_episodes))
-        controllers = torch.from_numpy(population).to(run.device)
-        return dream_returns(dream, codec, controllers, chosen, trial, rng).mean(1).cpu().numpy()
-
-    return fitness
-
-
-def _dream_score(
-    run: RunFolder, model: Memory, codec: ActionCodec, starts: Starts, controller: Weights
-) -> float:
-    """What M honestly expects: no cap, and no noise on the actions."""
-    dream, trial = _dream(run, model)
-    one = torch.from_numpy(controller.arrays["weights"][None]).to(run.device)
-    chosen = starts.take(np.arange(min(SCORING_STARTS, len(starts.z))))
-    plain, rng = replace(trial, cap=None, action_noise=0.0), seeding.generator(run.seed, "score")
-    return float(dream_returns(dream, codec, one, chosen, plain, rng).mean())
-
-
-def _real_fitness(run: RunFolder, agent: Weights) -> Fitness:
-    each = run.config.es_training.n_episodes
-
-    def fitness(population: np.ndarray, generation: int) -> np.ndarray:
-        stream = run.seed, "evolve", run.round
-        seeds = seeding.episode_seeds(seeding.TRAINING_SEEDS, generation * each, each, *stream)
-        request = Play(
-            run.env,
-            agent,
-            seeds * len(population),
-            fast=run.env.fast,
-            controllers=population.repeat(each, 0),
-        )
-        returns = [e.rewards.sum() for batch in play(run.workers, request) for e in batch]
-        return np.reshape(returns, (len(population), each)).mean(1)
-
-    return fitness

@@ -189,7 +189,7 @@ def _draw(
 ) -> Batch:
     """A fresh z each time, so that M cannot learn one sample by heart."""
     mean, log_var, actions, rewards, *flags = (torch.from_numpy(x).to(device) for x in sequences)
-    z = mean + (log_var / 2).exp() * normal_like(mean.shape, rng, device)
+    z = mean + settings.latent_noise * (log_var / 2).exp() * normal_like(mean.shape, rng, device)
     clipped = rewards.clamp(*settings.reward_clip) if settings.reward_clip else rewards
     return Batch(z, actions, clipped, *flags)
 
@@ -213,8 +213,8 @@ def _validate(model: Memory, held_out: list[Sequences], settings: RnnTraining) -
         )
         rows.append(torch.stack([_total(losses, settings), *losses, *baselines]).tolist())
     means = np.average(rows, 0, [sequences.mask.sum() for sequences in held_out])
-    names = ("val_loss", "val_nll", "val_reward", "val_termination")
-    names += ("nll_repeat_last", "nll_shuffled_actions")
+    names = ["val_loss", "val_nll", "val_reward", "val_termination"]
+    names += ["nll_repeat_last", "nll_shuffled_actions"]
     return dict(zip(names, means.tolist(), strict=True))
 
 

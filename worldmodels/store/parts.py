@@ -100,14 +100,16 @@ def _build(target: Path, sources: list[Path], header: layout.Header | None) -> N
     if extendable:
         shutil.copy(sources[0], target)
     # Through a Python file, a failed write is an exception; HDF5's own driver can lose it.
-    with target.open("rb+" if extendable else "wb+") as stream:
-        with h5py.File(stream, "r+" if extendable else "w") as file:
-            bound_index_cache(file)
-            if not extendable:
-                layout.create(file, header)
-            for source in sources[1 if extendable else 0 :]:
-                with Recording(source) as recording:
-                    _append(file, recording)
+    with (
+        target.open("rb+" if extendable else "wb+") as stream,
+        h5py.File(stream, "r+" if extendable else "w") as file,
+    ):
+        bound_index_cache(file)
+        if not extendable:
+            layout.create(file, header)
+        for source in sources[1 if extendable else 0 :]:
+            with Recording(source) as recording:
+                _append(file, recording)
     Recording(target).close()
 
 

@@ -1,0 +1,114 @@
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.toy import FIXTURES, ROOT
+from worldmodels import Config, WorldModelsError, load_config
+from worldmodels.config.loading import parse_assignments, preset_names
+from worldmodels.config.schema import at_round
+from worldmodels.crop import parse_crop
+
+TOML = '# é\n[vae_training]\nlearning_rate = 1e-4\nbatch_size = "7"\n'
+JSON = '{\n"vae_training": {"learning_rate": "1e-4", "batch_size": 7.0}\n}\n'
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_presets_are_valid_and_differ_from_the_defaults(name):
+    assert load_config(name) != Config()
+
+
+def test_the_paper_preset_has_the_papers_sizes():
+    config = load_config("carracing-paper")
+    assert (config.vae_training.channels, config.vae_training.decoder) == (32, "paper")
+    assert (config.rnn_training.hidden_units, config.rnn_training.n_gaussians) == (256, 5)
+    assert (config.es_training.world, config.es_training.popsize) == ("real", 64)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("mön café.TOML", TOML), ("a b.JSON", JSON), ("c.txt", JSON)]
+)
+def test_a_config_as_people_save_it(tmp_path, encoding, newline, name, text):
+    (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
+    clean = Config(vae_training={"learning_rate": 0.0001, "batch_size": 7})
+    assert load_config(tmp_path / name) == clean
+
+
+def test_every_classic_key_is_read():
+    classic = json.loads((FIXTURES / "classic_config.json").read_text())
+    flat = load_config(FIXTURES / "classic_config.json").flat()
+    for section, values in classic.items():
+        for key, value in values.items():
+            assert flat[f"{section}.{key}"] in (value, [value])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"vae_training.learning_rat": 1}, "Did you mean vae_training.learning_rate"),
+        ({"vae_trainig.epochs": 1}, "Did you mean vae_training"),
+        ({"general.popsize": 1}, "Did you mean es_training.popsize"),
+        ({"popsize": 1}, "Did you mean es_training.popsize"),
+        ({"es_training.popsize": 1}, r"es_training.popsize = 1: must be .* 4"),
+        ({"rnn_training.terminal_prob": 2}, r"terminal_prob = 2: must be .* 1"),
+        ({"vae_training.epochs": [1, -1]}, r"vae_training.epochs = -1: must be .* 0"),
+        ({"vae_training.batch_size": True}, "batch_size = True: must be a number"),
+        ({"vae_training.learning_rate": "nan"}, "learning_rate = 'nan': must be a finite"),
+        ({"general.state_shape": [64, 64, 2]}, "state_shape = .*1 or 3"),
+        ({"general.crop_range": "__import__('os')"}, "crop_range = .*three slices"),
+        ({"es_training.world": "sky"}, "'dream' or 'real'"),
+    ],
+)
+def test_mistakes_are_named(overrides, message):
+    with pytest.raises(WorldModelsError, match=message):
+        load_config("tiny", overrides)
+
+
+@pytest.mark.parametrize("text", ["[general", '{"general": {"seed": 1, "seed": 2}}', "[1, 2]"])
+def test_a_broken_file_is_named(tmp_path, text):
+    (tmp_path / "bad.json").write_text(text)
+    with pytest.raises(WorldModelsError, match=r"bad\.json"):
+        load_config(tmp_path / "bad.json")
+
+
+def test_set_options():
+    options = ["run.rounds=2", "general.crop_range=[1:9, :]", "recording.episodes=[3,4]"]
+    options += ["general.env_kwargs.hard=True", "general.game_name=ALE/Pong-v5"]
+    config = load_config("tiny", parse_assignments(options))
+    assert (config.run.rounds, config.general.crop_range) == (2, "[1:9, :]")
+    assert config.general.env_kwargs == {"hard": True}
+    assert config.general.game_name == "ALE/Pong-v5"
+    assert [at_round(config.recording.episodes, r) for r in (1, 2, 3)] == [3, 4, 4]
+
+
+def test_the_docs_list_every_key():
+    sections = re.split(r"^## ", (ROOT / "docs" / "config.md").read_text(), flags=re.M)
+    for name in Config().flat():
+        section, key = name.split(".")
+        pages = [text for text in sections if f"`{section}`" in text.partition("\n")[0]]
+        assert any(f"`{key}`" in page for page in pages), name
+
+
+bound = st.none() | st.integers(-999, 999)
+
+
+@given(st.lists(st.tuples(bound, bound, bound.filter(lambda n: n != 0)), min_size=1, max_size=3))
+def test_crops_parse_as_python_would(parts):
+    text = ", ".join(":".join("" if n is None else str(n) for n in part) for part in parts)
+    assert parse_crop(f"[{text}]") == tuple(slice(*part) for part in parts)
+
+
+@given(st.text() | st.text("0123456789:,-[] ."))
+def test_any_text_is_slices_or_a_value_error(text):
+    try:
+        slices = parse_crop(text)
+    except ValueError as error:
+        assert str(error).startswith("must")
+    else:
+        assert len(slices) == (
+            text.count(",") + 1 - text.rstrip("] \t").endswith(",") if ":" in text else 0
+        )

@@ -1,0 +1,60 @@
+import gc
+
+import numpy as np
+import psutil
+import pytest
+
+from worldmodels.config.schema import General
+from worldmodels.envs.simulator import Simulator
+
+
+def follow_the_road(state):
+    """Enough of a driver to keep road, kerbs and gauges in view."""
+    side = len(state)
+    row = state[side * 5 // 8].astype(int)
+    road = np.flatnonzero(abs(row[:, 1] - row[:, 0]) < 30)
+    return np.float32([4 * (road.mean() / side - 0.5) if len(road) else 0.3, 0.08, 0])
+
+
+@pytest.mark.parametrize(
+    ("seed", "settings"),
+    [(0, {}), (1, {"state_shape": (48, 48, 3), "env_kwargs": {"domain_randomize": True}})],
+)
+def test_the_fast_path_has_stock_physics_and_nearly_stock_pixels(seed, settings):
+    general = General(max_episode_steps=260, **settings)
+    with Simulator(general, fast=True) as fast, Simulator(general) as stock:
+        assert type(stock.env.unwrapped).__module__.startswith("gymnasium.")
+        assert type(fast.env.unwrapped).__module__.startswith("worldmodels.")
+        fast.reset(99)  # an earlier track must leave no trace
+        ours, theirs, errors, total, ending = fast.reset(seed), stock.reset(seed), [], 0, None
+        while ending is None:
+            errors.append(np.abs(ours.astype(int) - theirs).mean())
+            action = follow_the_road(theirs)
+            (ours, reward, ending), (theirs, *expected) = fast.step(action), stock.step(action)
+            assert [reward, ending] == expected
+            assert fast.env.unwrapped.car.hull.position == stock.env.unwrapped.car.hull.position
+            total += reward
+    assert total > 20
+    assert np.mean(errors) < 2
+
+
+def test_frames_change_over_time_and_by_seed_with_no_display(monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    for fast in (True, False):
+        with Simulator(General(action_repeat=3), fast=fast) as simulator:
+            other, first = simulator.reset(1), simulator.reset(0)
+            later = simulator.step(np.float32([0, 1, 0]))[0]
+        assert not np.array_equal(first, other)
+        assert not np.array_equal(first, later)
+        assert not later[56:, :8].any(), "the score must be hidden"
+
+
+def test_memory_is_flat_over_500_resets():
+    sizes = []
+    with Simulator(General(), fast=True) as simulator:
+        for seed in range(520):
+            simulator.reset(seed)
+            if seed in (19, 519):
+                gc.collect()
+                sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[1] - sizes[0] < 20e6

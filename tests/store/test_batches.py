@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.toy import FIXTURES, write_numbered
+from worldmodels import HDF5DataGenerator
+from worldmodels.store import batches
+
+
+def frames_of(generator):
+    return [tuple(pixel) for batch in generator for pixel in batch[:, 0, 0, :2].tolist()]
+
+
+@pytest.mark.parametrize("buffer", [1 << 19, 1 << 24])
+def test_an_epoch_is_every_frame_once_in_a_new_order(monkeypatch, buffer):
+    monkeypatch.setattr(batches, "BUFFER_BYTES", buffer)
+    expected = [(e, t) for e, length in enumerate([40, 25, 33, 1, 50, 37]) for t in range(length)]
+    with HDF5DataGenerator(FIXTURES / "classic_continuous.h5", 32) as generator:
+        first, second = frames_of(generator), frames_of(generator)
+        assert sorted(first) == sorted(second) == expected
+        assert expected != first != second
+        assert [len(batch) for batch in generator] == [32] * 5 + [26]
+        assert len(generator) == 6
+        assert frames_of(generator.epoch(0)) == first
+        assert len(list(generator.epoch(0, 20))) == 20
+
+
+def test_validation_is_split_by_episode_and_stays_so_as_the_file_grows(tmp_path):
+    sides = {}
+    for count in (2, 40):
+        path = write_numbered(tmp_path / f"{count}.h5", [3] * count)
+        for split in ("train", "validation"):
+            with HDF5DataGenerator(path, split=split, validation_fraction=0.25) as generator:
+                sides[count, split] = {episode for episode, _ in frames_of(generator)}
+    assert (sides[2, "train"], sides[2, "validation"]) == ({0}, {1})
+    assert len(sides[40, "validation"]) == 10
+    assert sides[40, "train"] == set(range(40)) - sides[40, "validation"]
+    assert sides[2, "train"] < sides[40, "train"]
+
+
+def test_dataset_fraction_takes_the_first_episodes(tmp_path):
+    with HDF5DataGenerator(write_numbered(tmp_path / "a.h5", [2] * 10), dataset_fraction=0.3) as g:
+        assert {episode for episode, _ in frames_of(g)} == {0, 1, 2}
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(1, 30), min_size=1, max_size=5),
+    st.integers(1, 12),
+    st.sampled_from([None, 0.0, 0.5]),
+)
+def test_windows_line_up_and_never_cross_an_episode(tmp_path_factory, lengths, size, terminal):
+    path = write_numbered(tmp_path_factory.mktemp("w") / "a.h5", lengths, latent=True)
+    with HDF5DataGenerator(path, 4, sequence_len=size, terminal_prob=terminal) as generator:
+        assert len(list(generator)) == len(generator)
+        for batch in generator.epoch(0, 6):
+            for mean, _, actions, rewards, ended, mask, next_mask in zip(*batch, strict=True):
+                episode, first = mean[0, :2].astype(int)
+                steps = first + np.arange(size + 1)
+                exists = steps < lengths[episode]
+                assert (
+                    mean[:, :2].tolist()
+                    == (np.c_[[episode] * (size + 1), steps] * exists[:, None]).tolist()
+                )
+                assert (mask.tolist(), next_mask.tolist()) == (list(exists[:-1]), list(exists[1:]))
+                assert actions[:, 0].tolist() == (steps[:-1] * mask).tolist()
+                assert rewards.tolist() == (steps[:-1] * mask / 2).tolist()
+                assert ended.tolist() == (steps[:-1] == lengths[episode] - 1).tolist()
+
+
+@pytest.mark.parametrize("chance", [0, 0.25, 1])
+def test_terminal_prob_is_the_chance_of_ending_at_the_end(tmp_path, chance):
+    path = write_numbered(tmp_path / "a.h5", [200] * 4, latent=True)
+    with HDF5DataGenerator(path, 50, sequence_len=8, terminal_prob=chance) as generator:
+        ends = np.concatenate([batch.terminated[:, -1] for batch in generator.epoch(0, 40)])
+    assert ends.mean() == pytest.approx(chance, abs=0.03 if chance == 0.25 else 0)

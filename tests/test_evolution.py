@@ -1,0 +1,52 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from worldmodels import WorldModelsError
+from worldmodels.evolution import Search, Subspace
+
+
+def climb(search, generations, peak):
+    for _ in range(generations):
+        search.tell(-np.square(search.ask() - peak).sum(1))
+    return search
+
+
+def test_it_finds_the_peak_without_touching_numpys_generator():
+    before = np.random.get_state()[1].copy()
+    np.testing.assert_allclose(climb(Search(6, 0.5, 12, seed=0), 80, 2.0).mean, 2, atol=1e-2)
+    assert np.array_equal(np.random.get_state()[1], before)
+
+
+def test_replay_rebuilds_the_search_bit_for_bit():
+    whole, resumed = climb(Search(6, 0.5, 8, seed=0), 30, 1.0), Search(6, 0.5, 8, seed=0)
+    resumed.replay(np.array(whole.history[:17]))
+    assert np.array_equal(climb(resumed, 13, 1.0).mean, whole.mean)
+    assert not np.array_equal(climb(Search(6, 0.5, 8, seed=1), 30, 1.0).mean, whole.mean)
+
+
+def test_50000_parameters_switch_to_a_diagonal_search():
+    tracemalloc.start()
+    search = climb(Search(50_000, 0.1, 8, seed=0), 3, 1.0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert search.diagonal
+    assert peak < 200e6
+    assert search.mean.mean() > 0
+
+
+def test_nan_is_an_error_and_not_a_median():
+    search = Search(3, 0.1, 4, seed=0)
+    search.ask()
+    with pytest.raises(WorldModelsError, match="generation 1 is inf or NaN"):
+        search.tell(np.array([1, np.nan, 2, 3]))
+
+
+def test_principal_directions_fold_back_into_a_linear_map():
+    inputs = np.random.default_rng(0).normal([5, -3, 1], [1, 16, 0.01], (20_000, 3))
+    space = Subspace.principal(np.zeros((4, 1)), inputs, components=2)
+    assert space.size == 3
+    outputs = np.c_[inputs, np.ones(len(inputs))] @ space.expand(np.eye(3))
+    np.testing.assert_allclose(outputs.mean(1)[:, 0], [0, 0, 1], atol=1e-4)
+    np.testing.assert_allclose(outputs.std(1)[:, 0], [16**0.5, 1, 0], atol=0.05)
