@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 
 import hypothesis
 import pytest
@@ -15,6 +17,9 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
+    os.environ["MPLCONFIGDIR"] = str(tmp_path_factory.mktemp("matplotlib"))
+    # Builds the font cache now, so that no command under test has to.
+    subprocess.run([sys.executable, "-c", "import matplotlib.font_manager"], check=True)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 

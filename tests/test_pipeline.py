@@ -47,6 +47,7 @@ def test_the_whole_pipeline_learns_a_task_that_needs_memory():
                 "epochs": memory_epochs,
                 "steps_per_epoch": 500,
                 "hidden_units": 32,
+                "reward_weight": 3,
                 "batch_size": 32,
                 "learning_rate": 5e-3,
             },

@@ -82,8 +82,9 @@ class Square(gym.Env):
 
 
 class Cue(gym.Env):
-    """The first frame lights the left or the right. Five frames later, that side pays 1 and the
-    other -1. Frames in between show only a clock, so without memory the mean return is 0."""
+    """The first frame lights the left or the right. Four frames later, choosing that side pays 1
+    and the other -1; then it lights again. The frames in between show only a clock, so without
+    memory the mean return is 0."""
 
     observation_space = spaces.Box(0, 255, (16, 16, 3), np.uint8)
     action_space = spaces.Discrete(2)
@@ -95,12 +96,78 @@ class Cue(gym.Env):
 
     def step(self, action):
         self.t += 1
-        over = self.t == 6
-        return self.frame(), over * (1.0 if action == self.side else -1.0), over, False, {}
+        reward = 0.0 if self.t != 5 else 1.0 if action == self.side else -1.0
+        return self.frame(), reward, self.t == 6, False, {}
 
     def frame(self):
         frame = np.zeros((16, 16, 3), np.uint8)
         frame[10:, 2 * self.t : 2 * self.t + 3] = 255
-        if self.t == 0:
+        if self.t in (0, 5):
             frame[:8, 8 * self.side : 8 * self.side + 8] = 255
         return frame
+
+
+class Shapes(gym.Env):
+    """A bright bar on the left of a dark picture, in whichever form is asked for."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, sees="colour", takes="discrete", ends=True, render_mode=None):
+        self.sees, self.ends, self.render_mode = sees, ends, render_mode
+        self.action_space = {
+            "discrete": spaces.Discrete(3, start=-1),
+            "box": spaces.Box(np.float32([-5, 10]), np.float32([-1, np.inf])),
+            "multi_discrete": spaces.MultiDiscrete([2, 3]),
+            "multi_binary": spaces.MultiBinary(3),
+            "text": spaces.Text(3),
+        }[takes]
+        image, numbers = spaces.Box(0, 255, (30, 40, 3), np.uint8), spaces.Box(-99, 99, (3,))
+        self.observation_space = {
+            "colour": image,
+            "grey": spaces.Box(0, 255, (30, 40), np.uint8),
+            "first": spaces.Box(0, 255, (3, 30, 40), np.uint8),
+            "alpha": spaces.Box(0, 255, (30, 40, 4), np.uint8),
+            "float": spaces.Box(-1, 1, (30, 40, 1)),
+            "dict": spaces.Dict(speed=numbers, eyes=spaces.Dict(front=image)),
+            "two": spaces.Dict(front=image, rear=image),
+            "vector": numbers,
+        }[sees]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.t += 1
+        return self.observe(), 0.0, self.ends and self.t == 5, False, {}
+
+    def render(self):
+        assert self.render_mode == "rgb_array"
+        return self.image()
+
+    def image(self):
+        image = np.zeros((30, 40, 3), np.uint8)
+        image[:, :10], image[-1, -1] = 204, self.t % 9
+        return image
+
+    def observe(self):
+        image, numbers = self.image(), np.float32([self.t % 9, 50, -2])
+        return {
+            "colour": image,
+            "grey": image[..., 0],
+            "first": image.transpose(2, 0, 1),
+            "alpha": np.dstack([image, image[..., 0]]),
+            "float": image[..., :1] / np.float32(127.5) - 1,
+            "dict": {"speed": numbers, "eyes": {"front": image}},
+            "two": {"front": image, "rear": 255 - image},
+            "vector": numbers,
+        }[self.sees]
+
+
+class Blind(Shapes):
+    metadata = {}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__("vector")

@@ -13,22 +13,26 @@ from typing import Any, TypedDict, Unpack
 import torch
 from threadpoolctl import threadpool_limits
 
-from worldmodels import pipeline
+from worldmodels import keras_bridge, pipeline
 from worldmodels.agent import Agent
 from worldmodels.config.loading import DEFAULT_PRESET, ConfigSource
 from worldmodels.config.schema import Config
 from worldmodels.errors import WorldModelsError
 from worldmodels.play import close_simulators
-from worldmodels.progress import reporting
-from worldmodels.run_folder import RunFolder, find_agent, find_player
+from worldmodels.progress import bar, reporting
+from worldmodels.run_folder import RunFolder, find_agent, find_player, require
 from worldmodels.stages.convert import convert as convert_stage
 from worldmodels.stages.evaluate import evaluate as evaluate_stage
+from worldmodels.stages.import_data import import_data as import_stage
 from worldmodels.stages.record import record as record_stage
 from worldmodels.stages.train_es import train_es as train_es_stage
 from worldmodels.stages.train_mem import train_mem as train_mem_stage
 from worldmodels.stages.train_vae import train_vae as train_vae_stage
+from worldmodels.starter import write_starter
+from worldmodels.store import minari
 from worldmodels.store.atomic import locked
-from worldmodels.store.recording import PathLike
+from worldmodels.store.recording import PathLike, Recording
+from worldmodels.store.writer import settle
 from worldmodels.training import Callback
 from worldmodels.workers import Workers
 
@@ -144,6 +148,71 @@ def evaluate(
         else:
             player = find_player(agent)
         return evaluate_stage(folder, player, episodes, first_seed)
+
+
+def init(
+    env_id: str,
+    output: PathLike | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> Path:
+    """Write a commented config for an environment, and beside it a picture of what V will see."""
+    with reporting(quiet):
+        return write_starter(env_id, _path(output), overrides or {})
+
+
+def import_data(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    source: PathLike,
+    output: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Add a Minari dataset or a folder of `.npz` episodes to a recording.
+
+    Frames are cropped and resized by the config. With an `output` alone they stay as they are.
+    """
+    in_run = output is None or run_dir is not None
+    preprocess = (
+        in_run or config is not None or "general.state_shape" in (options.get("overrides") or {})
+    )
+    with _opened(config, run_dir, options, writes=in_run) as folder:
+        return import_stage(folder, Path(source).expanduser(), _path(output), preprocess)
+
+
+def export_minari(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    output: PathLike,
+    recording: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Write a recording as a Minari dataset in the new folder `output`."""
+    with _opened(config, run_dir, options, writes=False) as folder:
+        source, target = _path(recording) or require(folder.rollouts, "record"), Path(output)
+        settle(source)
+        with Recording(source) as file, bar("export", len(file), "episodes") as progress:
+            if not len(file):
+                raise WorldModelsError(f"export needs at least 1 episode, and {source} has none.")
+            minari.write(file, target.expanduser(), progress.update)
+        return target
+
+
+def export_keras(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    vae: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Write V as `encoder.keras` and `decoder.keras` in the folder `output`."""
+    with _opened(config, run_dir, options, writes=False) as folder:
+        target = _path(output) or folder.path / "keras"
+        return keras_bridge.export_keras(folder.load("vae", _path(vae)), target)
 
 
 def load_agent(run_dir: PathLike) -> Agent:

@@ -17,6 +17,9 @@ Command = Callable[..., Any]
 _DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _VAE = click.option("--vae-path", "vae", metavar="FILE", help="Use this V, not the run's own.")
+_SET = click.option(
+    "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Change a setting."
+)
 _COMMON = [
     click.option(
         "-c",
@@ -27,9 +30,7 @@ _COMMON = [
     click.option(
         "-d", "--dir", "run_dir", metavar="RUN_DIR", help="[default: data/runs/<config name>]"
     ),
-    click.option(
-        "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Change a setting."
-    ),
+    _SET,
     click.option("--seed", type=int, help="The run's seed; for eval, the first episode's."),
     click.option("--workers", type=int, help="Processes that play.  [default: a core each, to 8]"),
     click.option("--device", metavar="NAME", help="Where networks train.  [default: cpu]"),
@@ -44,12 +45,25 @@ def common(command: Command) -> Command:
     return command
 
 
-class _InOrder(click.Group):
+# The commands of the classic tool, whose controller was always evolved for real.
+_CLASSIC = {
+    "record_data": ["record"],
+    "train_vae": ["train-vae"],
+    "convert_data": ["convert"],
+    "train_mem": ["train-mem"],
+    "train_ctrl": ["train-es", "--in", "real"],
+}
+
+
+class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        return super().resolve_command(ctx, _CLASSIC.get(args[0], args[:1]) + args[1:])
 
-@click.group(cls=_InOrder, context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(worldmodels.__version__)
 def wm() -> None:
     """Learn a model of an environment from pixels, and evolve a controller inside it.
@@ -70,11 +84,16 @@ def run(**options: Any) -> None:
 
 @wm.command()
 @click.argument("output", required=False, metavar="[OUT.h5]")
-@click.option("-n", "--episodes", type=int, help="How many to add.  [default: from the config]")
+@click.option("-n", "--episodes", "--n-games", type=int, help="How many to add.")
 @click.option("--agent", metavar="NAME_OR_RUN", help="random, car_racing, or a run folder.")
+@click.option("--chunk-size", metavar="N", help="Sets recording.chunk_size.")
+@click.option("--state-dtype", metavar="TYPE", help="Sets recording.state_dtype.")
 @common
 def record(**options: Any) -> None:
     """Record episodes, or add to a recording."""
+    for key in ("chunk_size", "state_dtype"):
+        if (value := options.pop(key)) is not None:
+            options["assignments"] += (f"recording.{key}={value}",)
     click.echo(_call("record", **options))
 
 
@@ -147,6 +166,41 @@ def info(as_json: bool, **options: Any) -> None:
             click.echo(
                 f"{name:<17} {value:.6g}" if isinstance(value, float) else f"{name:<17} {value}"
             )
+
+
+@wm.command()
+@click.argument("env_id")
+@click.argument("output", required=False, metavar="[OUT.toml]")
+@_SET
+@_DEBUG
+def init(**options: Any) -> None:
+    """Write a config for an environment, and show what V will see."""
+    click.echo(_call("init", **options))
+
+
+@wm.command("import")
+@click.argument("source")
+@click.argument("output", required=False, metavar="[OUT.h5]")
+@common
+def import_data(**options: Any) -> None:
+    """Add a Minari dataset or a folder of .npz files to a recording."""
+    click.echo(_call("import_data", **options))
+
+
+@wm.command()
+@click.argument("paths", nargs=-1, metavar="[IN.h5] FOLDER")
+@click.option("--keras", is_flag=True, help="Write V as Keras models; FOLDER is optional.")
+@_VAE
+@common
+def export(paths: tuple[str, ...], keras: bool, vae: str | None, **options: Any) -> None:
+    """Write a recording as a Minari dataset, or V for Keras."""
+    if keras and len(paths) <= 1:
+        click.echo(_call("export_keras", output=paths[0] if paths else None, vae=vae, **options))
+    elif not keras and vae is None and len(paths) in (1, 2):
+        recording = paths[0] if len(paths) == 2 else None
+        click.echo(_call("export_minari", recording=recording, output=paths[-1], **options))
+    else:
+        raise click.UsageError("Use `wm export [IN.h5] FOLDER` or `wm export --keras [FOLDER]`.")
 
 
 def _score(result: dict[str, Any]) -> str:

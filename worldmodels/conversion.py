@@ -13,6 +13,7 @@ import torch
 from worldmodels import checkpoints
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
+from worldmodels.keras_bridge import wrap_encoder
 from worldmodels.progress import bar
 from worldmodels.store import parts, weights
 from worldmodels.store.atomic import locked, writing
@@ -26,14 +27,24 @@ Encoder = Callable[[np.ndarray], np.ndarray]  # states [B, ...] to mean and log 
 
 
 def convert_data_with_vae(
-    vae: PathLike, recording: PathLike, output: PathLike, *, device: str = "cpu"
+    vae: Any, recording: PathLike, output: PathLike, *, device: str = "cpu"
 ) -> Path:
-    """Encode a recording with the V in a checkpoint file.
+    """Encode a recording with the V in a checkpoint file, or with a Keras encoder that takes
+    frames from 0 to 1 and returns `[mean, log_var]`.
 
     Episodes that `output` already holds from this V are kept. If it holds this recording as
     encoded by another V, it is replaced once the new file is whole.
     """
-    return convert(weights.load(Path(vae), "vae"), Path(recording), Path(output), device)
+    if isinstance(vae, str | os.PathLike):
+        return convert(weights.load(Path(vae), "vae"), Path(recording), Path(output), device)
+    if not hasattr(vae, "predict_on_batch"):
+        raise WorldModelsError(f"Give a checkpoint's path or a Keras encoder, not {type(vae)}.")
+    encode, shape, identity = wrap_encoder(vae)
+    settle(Path(recording))
+    with open_all([recording], latent=False) as (source,):
+        checkpoints.check_shape(source, shape, "the Keras encoder")
+        _write(source, Path(output), encode, identity, {})
+    return Path(output)
 
 
 def convert(vae: Weights, recording: Path, output: Path, device: Any) -> Path:

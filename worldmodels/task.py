@@ -15,6 +15,17 @@ PEDAL_BRAKE = 0.8
 # Exploration noise keeps this much of its last value, so that it adds up to manoeuvres.
 NOISE_MEMORY = 0.7
 NOISE_STEP = math.sqrt(1 - NOISE_MEMORY**2)
+CHANNELS = (1, 3, 4)
+
+
+def is_image(shape: tuple[int, ...] | None) -> bool:
+    if shape is None or len(shape) not in (2, 3):
+        return False
+    if len(shape) == 2:
+        return min(shape) > 4
+    return (shape[2] in CHANNELS and min(shape[:2]) > 4) or (
+        shape[0] in CHANNELS and min(shape[1:]) > 4
+    )
 
 
 class ActionSpace(BaseModel):
@@ -59,18 +70,18 @@ class ActionSpace(BaseModel):
                 f"The action space {space} is not supported. Wrap the environment so that it "
                 "takes Discrete, Box, MultiDiscrete or MultiBinary actions."
             )
-        return cls._between(kind, space.shape, str(space.dtype), low, high)
+        return cls.between(kind, space.shape, str(space.dtype), low, high)
 
     @classmethod
     def spanning(cls, low: np.ndarray, high: np.ndarray) -> "ActionSpace":
         """The smallest space that holds actions between two rows, for files that name none."""
         if low.dtype.kind == "f":
-            return cls._between("box", low.shape, "float32", low, high)
+            return cls.between("box", low.shape, "float32", low, high)
         kind, shape = ("discrete", ()) if len(low) == 1 else ("multi_discrete", low.shape)
-        return cls._between(kind, shape, "int64", np.minimum(low, 0), high)
+        return cls.between(kind, shape, "int64", np.minimum(low, 0), high)
 
     @classmethod
-    def _between(cls, kind: Any, shape: Any, dtype: Any, low: Any, high: Any) -> "ActionSpace":
+    def between(cls, kind: Any, shape: Any, dtype: Any, low: Any, high: Any) -> "ActionSpace":
         low, high = (
             # Some environments write "no bound" as the largest float32.
             tuple(float(x) if abs(float(x)) < 1e30 else None for x in np.ravel(bound))

@@ -61,9 +61,7 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
     """Train on from the checkpoint, if there is one. Returns the best epoch's validation figures,
     or nothing if this round has no epochs."""
     settings: Training = getattr(run.config, lesson.section)
-    job = seeding.fingerprint(
-        lesson.meta, settings.essence(_INCIDENTAL), run.seed, run.round
-    )
+    job = seeding.fingerprint(lesson.meta, settings.essence(_INCIDENTAL), run.seed, run.round)
     saved = weights.load_if_present(lesson.checkpoint, lesson.kind)
     if saved is not None and saved.meta.get("model") != lesson.meta["model"]:
         raise WorldModelsError(

@@ -8,11 +8,11 @@ from worldmodels.config.schema import General
 from worldmodels.envs.simulator import Simulator
 
 
-def follow_the_road(state):
+def follow_the_road(state, road_colour):
     """Enough of a driver to keep road, kerbs and gauges in view."""
     side = len(state)
     row = state[side * 5 // 8].astype(int)
-    road = np.flatnonzero(abs(row[:, 1] - row[:, 0]) < 30)
+    road = np.flatnonzero(abs(row - road_colour).max(1) < 15)
     return np.float32([4 * (road.mean() / side - 0.5) if len(road) else 0.3, 0.08, 0])
 
 
@@ -29,7 +29,7 @@ def test_the_fast_path_has_stock_physics_and_nearly_stock_pixels(seed, settings)
         ours, theirs, errors, total, ending = fast.reset(seed), stock.reset(seed), [], 0, None
         while ending is None:
             errors.append(np.abs(ours.astype(int) - theirs).mean())
-            action = follow_the_road(theirs)
+            action = follow_the_road(theirs, stock.env.unwrapped.road_color)
             (ours, reward, ending), (theirs, *expected) = fast.step(action), stock.step(action)
             assert [reward, ending] == expected
             assert fast.env.unwrapped.car.hull.position == stock.env.unwrapped.car.hull.position

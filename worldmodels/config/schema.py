@@ -96,6 +96,13 @@ class Recording(_Section):
     chunk_size: Annotated[int, Field(ge=1, le=4096), _Number] | None = None
     state_dtype: Literal["uint8", "float16", "float32", "float64"] | None = None
 
+    @field_validator("state_dtype", mode="before")
+    @classmethod
+    def _short_names(cls, value: Any) -> Any:
+        """NumPy's codes, which the classic tool took."""
+        codes = {"u1": "uint8", "B": "uint8", "f2": "float16", "f": "float32", "f4": "float32"}
+        return (codes | {"f8": "float64", "d": "float64"}).get(str(value), value)
+
 
 class Training(_Section):
     """What training V and training M have in common."""

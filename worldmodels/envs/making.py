@@ -15,9 +15,10 @@ from worldmodels.envs.observation import CAR_RACING
 from worldmodels.errors import WorldModelsError
 
 DEFAULT_STEP_LIMIT = 10_000
-_CLASSIC_ATARI = re.compile(r"[A-Z][A-Za-z0-9]+-v[04]")
+_MAYBE_ATARI = re.compile(r"ALE/.*|[A-Z][-\w]+-v[04]")
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+gym.register("worldmodels/Sokoban-v0", "worldmodels.envs.sokoban:Sokoban", max_episode_steps=60)
 
 
 def make_env(general: General, *, fast: bool = False, render: bool = False) -> gym.Env:
@@ -83,26 +84,20 @@ def _find(name: str) -> Any:
         if callable(factory := getattr(module, name, None)):
             return factory
     if name not in gym.registry:
-        name = _register_atari(name)
+        _register_atari(name)
     return gym.spec(name)
 
 
-def _register_atari(name: str) -> str:
-    """Atari games appear once ale_py is imported. Ids that it retired map to today's."""
-    certain = name.startswith("ALE/") or "NoFrameskip" in name
-    if not certain and not _CLASSIC_ATARI.fullmatch(name):
-        return name
-    base = name.rpartition("-")[0]
-    if any(spec.name == base and spec.namespace is None for spec in gym.registry.values()):
-        return name
+def _register_atari(name: str) -> None:
+    """Atari games appear once ale_py is imported."""
     try:
         ale_py = importlib.import_module("ale_py")
     except ImportError as error:
-        raise WorldModelsError(
-            f"{name} is not registered. If it is an Atari game, install the atari extra: "
-            'pip install ".[atari]" in the project\'s folder, or pip install ale-py.'
-        ) from error
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return (
-        name if name in gym.registry or f"ALE/{base}-v5" not in gym.registry else f"ALE/{base}-v5"
-    )
+        known = {spec.name for spec in gym.registry.values()}
+        if _MAYBE_ATARI.fullmatch(name) and name.rpartition("-")[0] not in known:
+            raise WorldModelsError(
+                f"{name} is not registered. If it is an Atari game, install the atari extra: "
+                'pip install ".[atari]" in the project\'s folder.'
+            ) from error
+    else:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)

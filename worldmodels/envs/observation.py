@@ -8,20 +8,9 @@ import numpy as np
 
 from worldmodels.crop import parse_crop
 from worldmodels.errors import WorldModelsError
-from worldmodels.task import Task
+from worldmodels.task import CHANNELS, Task, is_image
 
 CAR_RACING = "CarRacing-v3"
-CHANNELS = (1, 3, 4)
-
-
-def is_image(shape: tuple[int, ...] | None) -> bool:
-    if shape is None or len(shape) not in (2, 3):
-        return False
-    if len(shape) == 2:
-        return min(shape) > 4
-    return (shape[2] in CHANNELS and min(shape[:2]) > 4) or (
-        shape[0] in CHANNELS and min(shape[1:]) > 4
-    )
 
 
 class Preprocessor:

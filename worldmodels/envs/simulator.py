@@ -8,10 +8,10 @@ import numpy as np
 
 from worldmodels.config.schema import General
 from worldmodels.envs.making import make_env
-from worldmodels.envs.observation import Preprocessor, is_image, pick
+from worldmodels.envs.observation import Preprocessor, pick
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
-from worldmodels.task import ActionSpace, Task
+from worldmodels.task import ActionSpace, Task, is_image
 
 
 class Simulator:
@@ -68,6 +68,14 @@ class Simulator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def vector_size_if_blind(general: General) -> int | None:
+    """The observation's length, if the environment has neither an image nor a way to draw one."""
+    with make_env(general) as env:
+        space, draws = env.observation_space, "rgb_array" in env.metadata.get("render_modes", ())
+    images = any(is_image(part.shape) for _, part in leaves(space))
+    return None if images or draws else flat_size(space)
 
 
 def leaves(space: gym.Space, path: str = "") -> Iterator[tuple[str, gym.Space]]:

@@ -73,6 +73,8 @@ class Memory(nn.Module):
         self.latent_dim, self.hidden_units, self.n_gaussians = latent_dim, hidden_units, n_gaussians
         self.codec = ActionCodec(action_space)
         self.lstm = nn.LSTM(latent_dim + self.codec.n_features, hidden_units, batch_first=True)
+        # With the forget gate mostly open, early steps reach later ones before anything is learned.
+        self.lstm.get_parameter("bias_ih_l0").data[hidden_units : 2 * hidden_units] += 1
         self.latent_head = nn.Linear(hidden_units, (3 * n_gaussians or 1) * latent_dim)
         # The next latent is mostly this one, so the LSTM is left to learn only the change.
         self.skip = nn.Parameter(torch.full((latent_dim,), 0.5))

@@ -106,7 +106,7 @@ def _conv_encoder(shape: tuple[int, ...], latent_dim: int, channels: int) -> nn.
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(depth * height * width, 2 * latent_dim))
 
 
-class _Grid(nn.Module):
+class Grid(nn.Module):
     """Rows of features as a channels-last image, the layout in which CPUs convolve fastest."""
 
     def __init__(self, height: int, width: int) -> None:
@@ -126,7 +126,7 @@ def _light_decoder(shape: tuple[int, ...], latent_dim: int, channels: int) -> nn
         nn.ReLU(inplace=True),
         nn.Linear(DENSE_WIDTH, height * width * depth),
         nn.ReLU(inplace=True),
-        _Grid(height, width),
+        Grid(height, width),
         nn.ConvTranspose2d(depth, depth, 4, 2, 1),
         nn.ReLU(inplace=True),
         nn.Conv2d(depth, 16 * shape[2], 3, 1, 1),
@@ -134,7 +134,7 @@ def _light_decoder(shape: tuple[int, ...], latent_dim: int, channels: int) -> nn
     )
 
 
-class _CentredSigmoid(nn.Module):
+class CentredSigmoid(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.sigmoid() - 0.5
 
@@ -142,7 +142,7 @@ class _CentredSigmoid(nn.Module):
 def _paper_decoder(shape: tuple[int, ...], latent_dim: int, channels: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Linear(latent_dim, 32 * channels),
-        _Grid(1, 1),
+        Grid(1, 1),
         nn.ConvTranspose2d(32 * channels, 4 * channels, 5, 2),
         nn.ReLU(inplace=True),
         nn.ConvTranspose2d(4 * channels, 2 * channels, 5, 2),
@@ -150,5 +150,5 @@ def _paper_decoder(shape: tuple[int, ...], latent_dim: int, channels: int) -> nn
         nn.ConvTranspose2d(2 * channels, channels, 6, 2),
         nn.ReLU(inplace=True),
         nn.ConvTranspose2d(channels, shape[2], 6, 2),
-        _CentredSigmoid(),
+        CentredSigmoid(),
     )

@@ -17,8 +17,12 @@ def as_pictures(states: np.ndarray, vae: VAE) -> np.ndarray:
     """States as RGB images `[B, height, width, 3]`. A vector becomes a bar for each number."""
     if vae.pixels:
         return np.broadcast_to(states, (*states.shape[:3], 3))
-    deviations = (states - vae.offset.cpu().numpy()) / vae.scale.cpu().numpy()
-    heights = deviations[:, None, np.arange(64) * states.shape[1] // 64]
+    return as_bars((states - vae.offset.cpu().numpy()) / vae.scale.cpu().numpy())
+
+
+def as_bars(deviations: np.ndarray) -> np.ndarray:
+    """Standardised vectors `[B, length]` as bar charts from -3 to 3."""
+    heights = deviations[:, None, np.arange(64) * deviations.shape[1] // 64]
     levels = np.linspace(3, -3, 64)[:, None]
     inside = (np.minimum(heights, 0) - 0.05 <= levels) & (levels <= np.maximum(heights, 0) + 0.05)
     return np.where(inside[..., None], (31, 119, 180), (238, 238, 238)).astype(np.uint8)

@@ -163,7 +163,8 @@ class HDF5DataGenerator:
         lead = self._length // 4
         if self._terminal_prob is None:
             # The end falls anywhere in a window, so M cannot learn to predict it by counting.
-            return np.maximum(rng.integers(0, lengths) - lead, 0)
+            starts = np.maximum(rng.integers(0, lengths) - lead, 0)
+            return np.where(lengths <= self._length, 0, starts)
         last = np.maximum(lengths - self._length, 0)
         earlier = np.maximum(rng.integers(-lead - 1, last), 0)
         return np.where(rng.random(len(lengths)) < self._terminal_prob, last, earlier)

@@ -23,6 +23,7 @@ MAX_EPISODES = 5_000_000
 MAX_EPISODE_STEPS = 1_000_000
 MAX_STATE_BYTES = 16 << 20
 MAX_CHUNK_BYTES = 256 << 20
+MAX_IMPORT_BYTES = 512 << 20  # of one array of an episode in another format
 MAX_ACTION_DIM = 4096
 MAX_METADATA_BYTES = 60_000
 _BUILT_IN_FILTERS = {
@@ -135,8 +136,11 @@ def read_header(file: h5py.File) -> tuple[int, Header, np.ndarray]:
     return version, header, bounds
 
 
-def dataset(file: h5py.File, name: str, rows: int, *, integers: bool = False) -> h5py.Dataset:
-    """A dataset whose first `rows` rows are really stored in this file."""
+def dataset(
+    file: h5py.File, name: str, rows: int, *, integers: bool = False, ragged: bool = False
+) -> h5py.Dataset:
+    """A dataset whose first `rows` rows are really stored in this file. `ragged` admits rows
+    of bytes that differ in length."""
     node = file
     for part in name.split("/"):
         link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
@@ -145,7 +149,9 @@ def dataset(file: h5py.File, name: str, rows: int, *, integers: bool = False) ->
         if not isinstance(link, h5py.HardLink):
             raise LayoutError(f"has {name!r} as a link: the data must be in the file itself")
         node = node[part]
-    if not isinstance(node, h5py.Dataset) or not node.shape or node.dtype.kind not in "buif":
+    if not isinstance(node, h5py.Dataset) or not node.shape:
+        raise LayoutError(f"is not a recording: {name!r} is not an array")
+    if node.dtype.kind not in "buif" and not (ragged and h5py.check_vlen_dtype(node.dtype) == "u1"):
         raise LayoutError(f"is not a recording: {name!r} is not an array of numbers")
     if integers and (node.dtype.kind not in "iu" or node.ndim != 1):
         raise LayoutError(f"is inconsistent: {name!r} must be a list of integers")

@@ -19,7 +19,8 @@ import numpy as np
 from worldmodels.episode import Episode, digest
 from worldmodels.store import layout
 from worldmodels.store.atomic import replacing, write_bytes
-from worldmodels.store.recording import Recording, bound_index_cache
+from worldmodels.store.hdf5_output import hdf5_output
+from worldmodels.store.recording import Recording
 
 
 def folder(path: Path) -> Path:
@@ -99,12 +100,7 @@ def _build(target: Path, sources: list[Path], header: layout.Header | None) -> N
     assert header is not None
     if extendable:
         shutil.copy(sources[0], target)
-    # Through a Python file, a failed write is an exception; HDF5's own driver can lose it.
-    with (
-        target.open("rb+" if extendable else "wb+") as stream,
-        h5py.File(stream, "r+" if extendable else "w") as file,
-    ):
-        bound_index_cache(file)
+    with hdf5_output(target, extend=extendable) as file:
         if not extendable:
             layout.create(file, header)
         for source in sources[1 if extendable else 0 :]:

@@ -1,0 +1,124 @@
+"""Kills `wm run` with SIGKILL at random moments, and checks that nothing is lost or changed.
+
+Each run is killed several times and then left to finish. After each kill every episode seen so far
+must still be there, once; at the end the recording and the weights must equal an unbroken run's.
+"""
+
+import argparse
+import collections
+import random
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from measuring import WM, report
+
+from worldmodels.store import parts, weights
+from worldmodels.store.metrics import read_rows
+from worldmodels.store.recording import Recording
+
+KINDS = ("vae", "memory", "controller", "agent")
+STAGES = ("record", "train_vae", "convert", "train_mem", "train_es", "evaluate")
+# Small enough for many runs, with real work in every stage of both rounds.
+SETTINGS = {
+    "general.max_episode_steps": 60,
+    "recording.episodes": 24,
+    "vae_training.epochs": 2,
+    "vae_training.steps_per_epoch": 12,
+    "rnn_training.steps_per_epoch": 30,
+    "run.eval_episodes": 1,
+}
+
+
+def start(folder: Path, workers: int) -> subprocess.Popen:
+    options = [part for item in SETTINGS.items() for part in ("--set", "{}={}".format(*item))]
+    command = [*WM, "run", "-c", "tiny", "-d", folder, "--workers", str(workers), *options]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def episodes(folder: Path) -> list[int]:
+    """The content hash of every saved episode, joined or not."""
+    path, found = folder / "rollouts.h5", []
+    for piece in [path] * path.exists() + parts.pending(path):
+        with Recording(piece) as file:
+            found += [file.compute_digest(index) for index in range(len(file))]
+    return found
+
+
+def outcome(folder: Path) -> list[object]:
+    models = [weights.load(folder / f"{kind}.safetensors", kind).identity for kind in KINDS]
+    return [episodes(folder), models, (folder / "evaluation.json").read_text()]
+
+
+def finish(process: subprocess.Popen) -> None:
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+
+
+def timings(folder: Path) -> list[dict[str, str]]:
+    return read_rows(folder / "logs" / "timing.csv")
+
+
+def kill_at(
+    folder: Path, workers: int, plan: list[dict[str, str]], step: int, share: float
+) -> str | None:
+    """Kill the run a share of the way into a step of the plan. Returns the stage that it was in,
+    or None if the run ended first."""
+    order = [(row["round"], row["stage"]) for row in plan]
+    earlier, process = len(timings(folder)), start(folder, workers)
+
+    def done() -> int:
+        rows = timings(folder)[earlier:]
+        return order.index((rows[-1]["round"], rows[-1]["stage"])) + 1 if rows else 0
+
+    assert process.stderr is not None
+    process.stderr.readline()  # start-up is over
+    while done() < step and process.poll() is None:
+        time.sleep(0.005)
+    time.sleep(share * float(plan[step]["seconds"]))
+    if process.poll() is not None:
+        finish(process)
+        return None
+    process.kill()
+    process.wait()
+    return plan[min(max(done(), step), len(plan) - 1)]["stage"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--per-run", type=int, default=5)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng, hits, runs = random.Random(options.seed), collections.Counter[str](), 0
+    with tempfile.TemporaryDirectory() as scratch:
+        unbroken, folder = Path(scratch, "unbroken"), Path(scratch, "killed")
+        finish(start(unbroken, 1))
+        expected, plan = outcome(unbroken), timings(unbroken)
+        while (left := options.kills - hits.total()) > 0:
+            workers, saved = 1 + runs % 2, []
+            moments = [
+                (rng.randrange(len(plan)), rng.random()) for _ in range(min(options.per_run, left))
+            ]
+            for step, share in sorted(moments):
+                if (stage := kill_at(folder, workers, plan, step, share)) is not None:
+                    hits[stage] += 1
+                now = episodes(folder)
+                assert len(now) >= len(saved), "an episode was lost"
+                assert (saved := now) == expected[0][: len(now)], (
+                    "an episode was changed or doubled"
+                )
+            finish(start(folder, workers))
+            assert outcome(folder) == expected, "the result differs from the unbroken run's"
+            shutil.rmtree(folder)
+            runs += 1
+            print(f"{hits.total()} kills in {runs} runs", flush=True)
+    report(
+        "kills", [{"kills": hits.total(), "runs": runs} | {stage: hits[stage] for stage in STAGES}]
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Runs `wm` in a new process and measures it."""
+
+import contextlib
+import csv
+import os
+import platform
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+WM = [sys.executable, "-m", "worldmodels"]
+RESULTS = Path(__file__).parent / "results"
+
+
+class Measured(NamedTuple):
+    seconds: float
+    peak_mb: float  # the largest sum of resident memory over all its processes
+    stdout: str
+
+
+def measure(*arguments: object) -> Measured:
+    began, peak = time.perf_counter(), 0
+    process = psutil.Popen([*WM, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(member.memory_info().rss for member in family))
+        time.sleep(0.1)
+    if process.returncode:
+        sys.exit(f"failed: wm {' '.join(map(str, arguments))}")
+    return Measured(time.perf_counter() - began, peak / 1e6, process.stdout.read())
+
+
+def hardware() -> str:
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line for line in lines if line.startswith("model name")).partition(": ")[2]
+    return f"{os.cpu_count()} cores of {name}"
+
+
+def report(name: str, rows: list[dict[str, object]]) -> None:
+    """Print the rows, and write them to results/NAME.csv."""
+    rows = [row | {"hardware": hardware()} for row in rows]
+    RESULTS.mkdir(exist_ok=True)
+    with (RESULTS / f"{name}.csv").open("w", newline="") as file:
+        for stream in file, sys.stdout:
+            writer = csv.DictWriter(stream, list(rows[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)

@@ -1,0 +1,52 @@
+"""Draws the README's animation: the agent on a stock track, and the same agent in its dream."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from worldmodels.agent import Mind
+from worldmodels.dream import Dream, Starts
+from worldmodels.models.controller import controller_outputs
+from worldmodels.play import Play, play
+from worldmodels.plots.animation import save_gif
+from worldmodels.run_folder import RunFolder
+from worldmodels.workers import Workers
+
+START, STEPS, SIDE = 25, 160, 256
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("output", type=Path)
+    options = parser.parse_args()
+    run = RunFolder.read(options.run, None)
+    mind = Mind(run.best_agent())
+    ((real,),) = play(Workers(1), Play(run.env, run.best_agent(), [0], keep_states=True))
+
+    seen, state = mind.vae.encode(torch.from_numpy(real.states))[0], mind.memory.initial_state(1)
+    for t in range(START):
+        state = mind.memory.step(seen[t : t + 1], torch.from_numpy(real.actions[t : t + 1]), state)
+    dream, first = Dream(mind.memory, 1.0), seen[START : START + 1]
+    z = dream.reset(Starts(first, *state, first[:, None][:, :0]), np.random.default_rng(0))
+    frames = []
+    for frame in real.states[START : START + STEPS]:
+        canvas = Image.new("RGB", (2 * SIDE + 8, SIDE + 26), "white")
+        pictures = {"real": frame, "dream": mind.vae.decode(z[0])[0].numpy()}
+        for left, (label, picture) in zip((0, SIDE + 8), pictures.items(), strict=True):
+            large = Image.fromarray(picture).resize((SIDE, SIDE), Image.Resampling.NEAREST)
+            canvas.paste(large, (left, 26))
+            font = ImageFont.load_default(18)
+            ImageDraw.Draw(canvas).text((left + SIDE // 2, 13), label, "black", font, anchor="mm")
+        frames.append(np.asarray(canvas))
+        outputs = controller_outputs(mind.controller[None], z, dream.state.h)
+        z = dream.step(mind.codec.actions(outputs))[0]
+    save_gif(options.output, np.stack(frames), seconds=0.06)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from tests.toy import ROOT
+from worldmodels.config.loading import preset_names
+
+
+def test_the_wheel_holds_every_module_and_preset(tmp_path):
+    source = tmp_path / "source"
+    for name in ("worldmodels", "configs"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", source]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+        archive.extractall("site")
+    assert {path.relative_to(ROOT).as_posix() for path in ROOT.glob("worldmodels/**/*.py")} <= names
+    assert {f"worldmodels/presets/{name}.toml" for name in preset_names()} <= names
+
+    code = "import worldmodels as w; print(w.__file__, w.load_config('tiny').run.rounds)"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert printed == f"{tmp_path / 'site/worldmodels/__init__.py'} 2\n"

@@ -1,0 +1,124 @@
+"""V as Keras 3 models, and Keras encoders as V.
+
+Frames are channels-last floats from 0 to 1. The encoder returns `[mean, log_var]`.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from worldmodels import checkpoints
+from worldmodels.episode import digest
+from worldmodels.errors import WorldModelsError
+from worldmodels.models.vae import CentredSigmoid, Grid
+from worldmodels.store.atomic import write_bytes
+from worldmodels.store.weights import Weights
+
+
+def export_keras(vae: Weights, folder: Path) -> Path:
+    try:
+        import keras
+    except ImportError as error:
+        raise WorldModelsError(
+            'This needs the keras extra: pip install ".[keras]" in the project\'s folder.'
+        ) from error
+    model, layers = checkpoints.vae_from(vae), keras.layers
+    offset, scale = model.offset.numpy(), model.scale.numpy()
+
+    states = keras.Input(model.state_shape)
+    x = (
+        layers.Rescaling(2, -1)(states)
+        if model.pixels
+        else _dense(keras, states, np.diag(1 / scale), -offset / scale)
+    )
+    x = _translate(keras, model.encoder[:-1], x)
+    last: Any = model.encoder[-1]
+    kernel, bias = last.weight.detach().numpy().T, last.bias.detach().numpy()
+    halves = zip(np.split(kernel, 2, 1), np.split(bias, 2), strict=True)
+    encoder = keras.Model(states, [_dense(keras, x, *half) for half in halves])
+    # Lets latents from this encoder pair with the V that it came from, until it is trained on.
+    encoder.name = f"encoder_{vae.identity}_{_identity(encoder)}"
+
+    z = keras.Input((model.latent_dim,))
+    x = _translate(keras, model.decoder, z)
+    if model.pixels:
+        spare = [
+            (0, have - want) for have, want in zip(x.shape[1:3], model.state_shape, strict=False)
+        ]
+        x = layers.ReLU(max_value=1)(layers.Rescaling(1, 0.5)(layers.Cropping2D(spare)(x)))
+    else:
+        x = _dense(keras, x, np.diag(scale), offset)
+    with TemporaryDirectory() as scratch:
+        for name, part in ("encoder", encoder), ("decoder", keras.Model(z, x, name="decoder")):
+            part.save(path := Path(scratch, f"{name}.keras"))
+            write_bytes(folder / path.name, path.read_bytes())
+    return folder
+
+
+def _dense(keras: Any, x: Any, kernel: np.ndarray, bias: np.ndarray) -> Any:
+    return _apply(keras.layers.Dense(len(bias)), x, [kernel, bias])
+
+
+def _apply(layer: Any, x: Any, weights: list[np.ndarray]) -> Any:
+    y = layer(x)
+    layer.set_weights(weights)
+    return y
+
+
+@torch.no_grad()
+def _translate(keras: Any, network: Any, x: Any) -> Any:
+    layers = keras.layers
+    for module in network:
+        if isinstance(module, nn.Linear):
+            x = _dense(keras, x, module.weight.numpy().T, module.bias.numpy())
+        elif isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            assert module.bias is not None
+            weights = [module.weight.permute(2, 3, 1, 0).numpy(), module.bias.numpy()]
+            sizes = module.out_channels, module.kernel_size, module.stride
+            if isinstance(module, nn.Conv2d):
+                x = _apply(layers.Conv2D(*sizes), layers.ZeroPadding2D(module.padding)(x), weights)
+            else:
+                x = layers.Cropping2D(module.padding)(
+                    _apply(layers.Conv2DTranspose(*sizes), x, weights)
+                )
+        elif isinstance(module, nn.Flatten):
+            x = layers.Flatten()(layers.Permute((3, 1, 2))(x))  # torch flattens channels first
+        elif isinstance(module, Grid):
+            x = layers.Reshape((*module.size, -1))(x)
+        elif isinstance(module, nn.PixelShuffle):
+            (_, height, width, _), factor = x.shape, module.upscale_factor
+            x = layers.Permute((1, 4, 2, 5, 3))(
+                layers.Reshape((height, width, -1, factor, factor))(x)
+            )
+            x = layers.Reshape((height * factor, width * factor, -1))(x)
+        elif isinstance(module, CentredSigmoid):
+            x = layers.Rescaling(1, -0.5)(layers.Activation("sigmoid")(x))
+        else:
+            assert isinstance(module, nn.ReLU)
+            x = layers.ReLU()(x)
+    return x
+
+
+def wrap_encoder(encoder: Any) -> tuple[Callable[[np.ndarray], np.ndarray], tuple[int, ...], str]:
+    """A Keras encoder as a function to `[B, 2, Z]`, with its input shape and its identity."""
+
+    def encode(states: np.ndarray) -> np.ndarray:
+        outputs = encoder.predict_on_batch(states / np.float32(255) if states.ndim == 4 else states)
+        latents = np.stack(outputs[:2], 1) if isinstance(outputs, list | tuple) else outputs
+        if np.ndim(latents) != 3 or latents.shape[1] != 2:
+            raise WorldModelsError("A Keras encoder must return [mean, log_var], each [batch, Z].")
+        return latents.astype(np.float32)
+
+    identity = _identity(encoder)
+    exported = re.fullmatch(f"encoder_([0-9a-f]+)_{identity}", encoder.name)
+    return encode, tuple(encoder.input_shape[1:]), exported[1] if exported else identity
+
+
+def _identity(model: Any) -> str:
+    return f"{digest(model.get_weights()):016x}"

@@ -1,0 +1,93 @@
+"""Adds episodes from other tools' formats to a recording."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from worldmodels.envs.observation import Preprocessor
+from worldmodels.episode import Episode, digest
+from worldmodels.errors import WorldModelsError
+from worldmodels.progress import bar, log
+from worldmodels.run_folder import RunFolder
+from worldmodels.store import minari, npz
+from worldmodels.store.writer import EpisodeWriter
+from worldmodels.task import ActionSpace, Task, is_image
+
+PART_BYTES = 16 << 20
+
+
+def import_data(run: RunFolder, source: Path, output: Path | None, preprocess: bool) -> Path:
+    """Episodes that the recording already holds are passed over, so repeating resumes."""
+    general, settings, output = run.config.general, run.config.recording, output or run.rollouts
+    env: dict[str, Any] = {}
+    episodes: Iterable[Episode]
+    if (folder := minari.find(source)) is not None:
+        episodes = reader = minari.MinariReader(folder, general.observation_key)
+        count, env["action_space"] = reader.count, reader.action_space.model_dump(mode="json")
+        if isinstance(reader.env_id, str):
+            env["env_id"] = reader.env_id
+    elif files := npz.episode_files(source):
+        episodes, count = map(npz.read_episode, files), len(files)
+    else:
+        problem = (
+            "holds no Minari dataset and no .npz files" if source.exists() else "does not exist"
+        )
+        raise WorldModelsError(f"{source} {problem}.")
+    if preprocess and general.action_repeat > 1:
+        log.warning(
+            f"Imported steps are kept as they are. Unless each stands for {general.action_repeat} "
+            "steps of the environment, set general.action_repeat to match them."
+        )
+
+    options: dict[str, Any] = {
+        "chunk_size": settings.chunk_size,
+        "state_dtype": settings.state_dtype,
+    }
+    with (
+        EpisodeWriter(output, {"env": env}, **options) as writer,
+        bar("import", count, "episodes") as progress,
+    ):
+        held, before = set(writer.sources), len(writer)
+        waiting: list[Episode] = []
+        seen: Counter[int] = Counter()
+        for episode in episodes:
+            progress.update()
+            content = digest([episode.states], episode.actions, episode.rewards)
+            seen[content] += 1  # a source may hold the same episode twice
+            mark = digest([np.array([content, seen[content]])])
+            if len(episode) and mark not in held:
+                waiting.append(replace(_fit(run, episode) if preprocess else episode, source=mark))
+            if len(waiting) == 256 or sum(e.states.nbytes for e in waiting) > PART_BYTES:
+                writer.add(waiting)
+                waiting = []
+        writer.add(waiting)
+        log.info(f"import: added {len(writer) - before:,} of {count:,} episodes to {output}")
+        if not len(writer):
+            raise WorldModelsError(f"{source} holds no episode with a whole step.")
+    return output
+
+
+def _fit(run: RunFolder, episode: Episode) -> Episode:
+    """Crop and resize as recording would, unless that has been done."""
+    general = run.config.general
+    if episode.states.shape[1:] == general.state_shape and episode.states.dtype == np.uint8:
+        return episode
+    task = Task(
+        env_id=general.game_name,
+        action_space=ActionSpace.spanning(np.zeros(1), np.zeros(1)),
+        state_shape=general.state_shape,
+        crop_range=general.crop_range,
+        pixel_range=(0, 255) if episode.states.max() > 1 else None,
+    )
+    if len(general.state_shape) == 3 and not is_image(episode.states.shape[1:]):
+        raise WorldModelsError(
+            "These observations are not images. To learn from their numbers, set "
+            f"general.state_shape = [{episode.states[0].size}]."
+        )
+    fit, final = Preprocessor(task), episode.final_state
+    states = np.stack([fit(state) for state in episode.states])
+    return replace(episode, states=states, final_state=None if final is None else fit(final))
