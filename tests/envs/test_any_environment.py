@@ -81,7 +81,7 @@ def test_an_endless_environment_stops_at_the_default_limit():
     [
         (shapes(takes="text"), "not supported"),
         (shapes(sees="two"), r"several images \(front, rear\)"),
-        (shapes(general={"observation_key": "ears"}, sees="dict"), "has eyes/front, speed"),
+        (shapes(general={"observation_key": "ears"}, sees="dict"), "which has .*eyes/front"),
         (shapes(general={"crop_range": "[50:60]"}), "leaves"),
         (shapes((5,), sees="vector"), r"Set it to \[3\]"),
         (shapes(colour="red"), "unexpected keyword argument 'colour'"),

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from worldmodels.envs import making, sokoban  # noqa: F401
 from worldmodels.envs.sokoban import Sokoban, read_tiles
 
 

@@ -18,7 +18,6 @@ DEFAULT_STEP_LIMIT = 10_000
 _MAYBE_ATARI = re.compile(r"ALE/.*|[A-Z][-\w]+-v[04]")
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-gym.register("worldmodels/Sokoban-v0", "worldmodels.envs.sokoban:Sokoban", max_episode_steps=60)
 
 
 def make_env(general: General, *, fast: bool = False, render: bool = False) -> gym.Env:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from worldmodels import seeding
 from worldmodels.config.schema import at_round
+from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.inspection import CONSTANT_WARNING, is_constant
 from worldmodels.play import Play, check_agent_fits, play, task_of
@@ -14,6 +15,8 @@ from worldmodels.run_folder import RunFolder, find_player
 from worldmodels.store.recording import Recording
 from worldmodels.store.weights import Weights
 from worldmodels.store.writer import EpisodeWriter
+
+PART_STEPS = 400  # a smaller part would take longer to save than to play again
 
 
 def record(
@@ -60,9 +63,15 @@ def record(
             keep_states=True,
         )
         with bar("record", wanted, "episodes", done) as progress:
+            waiting: list[Episode] = []
             for batch in play(run.workers, request):
-                writer.add([replace(episode, round=round_) for episode in batch])
+                # Whole batches only, so that a resumed recording plays in the same batches.
+                waiting += [replace(episode, round=round_) for episode in batch]
+                if sum(map(len, waiting)) >= PART_STEPS:
+                    writer.add(waiting)
+                    waiting = []
                 progress.update(len(batch))
+            writer.add(waiting)
     with Recording(output) as file:
         log.info(f"record: {len(file):,} episodes and {file.transitions:,} steps in {output}")
         if file.transitions > 1 and is_constant(file):

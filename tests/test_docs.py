@@ -1,0 +1,22 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import worldmodels
+from tests.toy import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_python_examples_run():
+    page = (ROOT / "docs" / "python.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
+    assert worldmodels.info("mine.h5")["transitions"] == 20
+    assert Path("pictures/dreams.png").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
