@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from measuring import report
 
-from worldmodels.agent import Mind
+from worldmodels.checkpoints import memory_from, vae_from
 from worldmodels.dream import Dream, Starts
 from worldmodels.envs import sokoban
 from worldmodels.play import Play, play
@@ -33,17 +33,18 @@ def main() -> None:
     parser.add_argument("--levels", type=int, default=1000)
     options = parser.parse_args()
     run = RunFolder.read(options.run, None)
-    mind, size = Mind(run.best_agent()), run.env.env_kwargs.get("size", 7)
+    vae, memory = vae_from(run.load("vae")), memory_from(run.load("memory"))
+    size = run.env.env_kwargs.get("size", 7)
     request = Play(run.env, "move_n_push", range(options.levels), keep_states=True)
     episodes = [e for batch in play(Workers(1), request) for e in batch if len(e) > STEPS]
     states = np.stack([episode.states[: STEPS + 1] for episode in episodes], 1)
     actions = torch.from_numpy(np.stack([episode.actions[:STEPS] for episode in episodes], 1))
 
-    z, _ = mind.vae.encode(torch.from_numpy(states[0]))
-    dream = Dream(mind.memory, run.config.rnn_training.temperature)
-    starts = Starts(z, *mind.memory.initial_state(len(z)), z[:, None][:, :0])
+    z, _ = vae.encode(torch.from_numpy(states[0]))
+    dream = Dream(memory, run.config.rnn_training.temperature)
+    starts = Starts(z, *memory.initial_state(len(z)), z[:, None][:, :0])
     dream.reset(starts, np.random.default_rng(0))
-    dreamt = [mind.vae.decode(dream.step(action[None].float())[0][0]).numpy() for action in actions]
+    dreamt = [vae.decode(dream.step(action[None].float())[0][0]).numpy() for action in actions]
     first, *real = (pieces(frames, size) for frames in states)
     right = (np.array([pieces(frames, size) for frames in dreamt]) == real).all((0, 2, 3))
     pushed = ((np.array(real) == 1) != (first == 1)).any((0, 2, 3))

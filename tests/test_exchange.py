@@ -156,7 +156,8 @@ def test_bad_npz_files_are_named():
 def test_a_run_folder_with_only_imported_data_trains_an_agent():
     collect(Counting(), "theirs-v0")
     worldmodels.import_data(toy(general={"game_name": ""}), "run", source="theirs-v0", **QUICK)
-    assert worldmodels.run(None, "run", **QUICK) == {"run_dir": "run"}
+    repeat = {"general.action_repeat": 2}  # imported data does not state its own
+    assert worldmodels.run(None, "run", overrides=repeat, **QUICK) == {"run_dir": "run"}
     assert worldmodels.load_agent("run").act(frames(1)[0]) in range(4)
 
 

@@ -99,6 +99,8 @@ def test_more_rounds_carry_on_and_a_finished_run_stays_as_it_is():
         (worldmodels.record, {"general.action_repeat": 2}),
         (worldmodels.train_vae, {"vae_training.latent_space_dim": 9}),
         (worldmodels.train_mem, {"rnn_training.hidden_units": 9}),
+        (worldmodels.record, {"general.generating_agent": "car_racing"}),
+        (worldmodels.train_vae, {"vae_training.kl_weight": 9, "vae_training.epochs": 0}),
     ],
 )
 def test_a_change_that_cannot_be_applied_is_refused(finished, command, change):
@@ -106,6 +108,44 @@ def test_a_change_that_cannot_be_applied_is_refused(finished, command, change):
     with pytest.raises(WorldModelsError, match=f"Cannot change {next(iter(change))}"):
         command(None, finished, overrides=change, **QUICK)
     assert (finished / "run.json").read_bytes() == before
+
+
+def test_a_setting_that_fails_is_not_stored(finished):
+    before = (finished / "run.json").read_bytes()
+    for command, change in [
+        (worldmodels.train_es, {"es_training.epochs": 2}),
+        (worldmodels.train_vae, {"vae_training.learning_rate": 10}),
+        (worldmodels.evaluate, {"es_training.popsize": 9}),
+    ]:
+        with pytest.raises(WorldModelsError, match=next(iter(change))):
+            command(None, finished, overrides=change, **QUICK)
+        assert (finished / "run.json").read_bytes() == before
+
+
+def test_a_config_that_undoes_an_earlier_option_says_so(caplog):
+    worldmodels.record(toy(), "run", seed=7, **QUICK)
+    worldmodels.train_vae(toy(), "run", **QUICK)
+    assert "general.seed changes from 7 to 0" in caplog.text
+
+
+def test_the_simulator_can_be_dropped_and_brought_back_and_the_best_is_kept(finished):
+    best = weights.load(finished / "agent.safetensors", "agent").identity
+    for name in ("", toy().general.game_name):
+        changes = {"general.game_name": name, "es_training.sigma": 0.3}
+        worldmodels.train_es(None, finished, overrides=changes, **QUICK)
+    assert weights.load(finished / "agent.validated.safetensors", "agent").identity == best
+
+
+def test_settings_that_make_a_model_worse_leave_it_alone(finished, caplog):
+    before = (finished / "memory.safetensors").read_bytes()
+    worse = {
+        "rnn_training.learning_rate": 2,
+        "rnn_training.epochs": 1,
+        "rnn_training.steps_per_epoch": 2,
+    }
+    worldmodels.train_mem(None, finished, overrides=worse, **QUICK)
+    assert "No epoch beat" in caplog.text
+    assert (finished / "memory.safetensors").read_bytes() == before
 
 
 def test_a_worse_controller_does_not_replace_the_best(finished):

@@ -19,7 +19,7 @@ from worldmodels.config.loading import DEFAULT_PRESET, ConfigSource
 from worldmodels.config.schema import Config
 from worldmodels.errors import WorldModelsError
 from worldmodels.play import close_simulators
-from worldmodels.progress import bar, reporting
+from worldmodels.progress import bar, log, reporting
 from worldmodels.run_folder import RunFolder, find_agent, find_player, require
 from worldmodels.stages.convert import convert as convert_stage
 from worldmodels.stages.evaluate import evaluate as evaluate_stage
@@ -141,6 +141,9 @@ def evaluate(
     """
     first_seed = options.pop("seed", None) or 0
     with _opened(config, run_dir, options, writes=False) as folder:
+        for key in folder.changes.keys() & (options.get("overrides") or {}):
+            if not key.startswith("general.") and not key.endswith(("_path", ".processes")):
+                raise WorldModelsError(f"{key} has no effect on an evaluation. Leave it out.")
         if agent is None:
             player: Any = folder.latest_agent() if latest else folder.best_agent()
         elif latest:
@@ -248,7 +251,11 @@ def _opened(
             folder.check_changes()
             if check is not None:
                 check(folder)
-            folder.save()
+            for key, old in folder.changes.items():
+                # One that was not asked for by name may be an earlier --set that -c has undone.
+                say = log.info if key in overrides else log.warning
+                say(f"{key} changes from {old!r} to {folder.config.flat()[key]!r}")
+            stack.enter_context(folder.applying_changes())
         processes = folder.config.es_training.processes
         folder.workers = stack.enter_context(Workers(count or max(processes, 0) or None))
         folder.device = device

@@ -35,16 +35,17 @@ def convert_data_with_vae(
     Episodes that `output` already holds from this V are kept. If it holds this recording as
     encoded by another V, it is replaced once the new file is whole.
     """
+    recording, output = Path(recording).expanduser(), Path(output).expanduser()
     if isinstance(vae, str | os.PathLike):
-        return convert(weights.load(Path(vae), "vae"), Path(recording), Path(output), device)
+        return convert(weights.load(Path(vae).expanduser(), "vae"), recording, output, device)
     if not hasattr(vae, "predict_on_batch"):
         raise WorldModelsError(f"Give a checkpoint's path or a Keras encoder, not {type(vae)}.")
     encode, shape, identity = wrap_encoder(vae)
-    settle(Path(recording))
+    settle(recording)
     with open_all([recording], latent=False) as (source,):
         checkpoints.check_shape(source, shape, "the Keras encoder")
-        _write(source, Path(output), encode, identity, {})
-    return Path(output)
+        _write(source, output, encode, identity, {})
+    return output
 
 
 def convert(vae: Weights, recording: Path, output: Path, device: Any) -> Path:

@@ -13,7 +13,7 @@ from worldmodels.store.recording import PathLike, Recording
 
 def info(path: PathLike) -> dict[str, Any]:
     """What a file holds, counting what an interrupted command saved. Reads all, changes nothing."""
-    path = Path(path)
+    path = Path(path).expanduser()
     unjoined = parts.pending(path)
     pieces = unjoined if unjoined and not path.exists() else [path, *unjoined]
     lengths: list[int] = []

@@ -30,8 +30,6 @@ def check_changes(run: RunFolder) -> None:
 def run_rounds(run: RunFolder) -> dict[str, Any]:
     """Each stage skips what it has done already, so the same call resumes."""
     config = run.config
-    for key in run.changes:
-        log.info(f"{key} is {config.flat()[key]!r} from here on")
     while not _finished(run):
         log.info(f"--- Round {run.round + run.evolved} of {config.run.rounds}")
         if config.general.game_name:

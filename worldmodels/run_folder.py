@@ -18,6 +18,7 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.explore import EXPLORERS
 from worldmodels.store import metrics, parts, weights
 from worldmodels.store.atomic import write_bytes
+from worldmodels.store.recording import Recording
 from worldmodels.store.weights import Weights
 from worldmodels.workers import Workers
 
@@ -25,15 +26,18 @@ FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 AGENT_FILE = "agent.safetensors"
 
-# Settings that a file bakes in.
-_RECORDED = (
-    "game_name", "env_kwargs", "state_shape", "crop_range",
-    "observation_key", "render", "action_repeat",
-)  # fmt: skip
+# Settings that a file bakes in. A recording states its own, under these names.
+_RECORDED = {
+    f"general.{key}": key
+    for key in ("env_kwargs", "crop_range", "observation_key", "action_repeat")
+} | {"general.game_name": "env_id", "general.render": "rendered", "general.state_shape": "shape"}
 _BAKED_IN = {
-    "rollouts": [f"general.{key}" for key in _RECORDED],
     "vae": [f"vae_training.{key}" for key in ("latent_space_dim", "channels", "decoder")],
     "memory": ["rnn_training.hidden_units", "rnn_training.n_gaussians"],
+}
+_TRAINS_V = {
+    f"vae_training.{key}"
+    for key in ("batch_size", "steps_per_epoch", "learning_rate", "kl_weight", "kl_tolerance")
 }
 
 
@@ -68,12 +72,49 @@ class RunFolder:
 
     def check_changes(self) -> None:
         for name, keys in _BAKED_IN.items():
-            file = getattr(self, name)
             for key in keys:
-                # A recording can outlive its simulator.
-                dropped = key == "general.game_name" and not self.config.general.game_name
-                if key in self.changes and not dropped and (file.exists() or parts.pending(file)):
+                if key in self.changes and (file := getattr(self, name)).exists():
                     raise self.refusal(key, f"{file} was made with it")
+        new, changed = self.config.flat(), sorted(_RECORDED.keys() & self.changes)
+        pieces = [self.rollouts] if self.rollouts.exists() else parts.pending(self.rollouts)
+        if changed and pieces:
+            with Recording(pieces[0]) as recording:
+                stated = recording.header.env | {"shape": list(recording.input_shape)}
+            for key in changed:
+                # A recording can outlive its simulator.
+                dropped = key == "general.game_name" and not new[key]
+                if stated.get(_RECORDED[key], new[key]) != new[key] and not dropped:
+                    raise self.refusal(key, f"{self.rollouts} was made with another value")
+        if "general.generating_agent" in self.changes and (self.evolved or self.round > 1):
+            raise self.refusal("general.generating_agent", "it plays only round 1", ", use --agent")
+        epochs, unused = self.config.vae_training.epochs, _TRAINS_V & self.changes.keys()
+        if unused and self.vae.exists() and not any(epochs[min(self.round, len(epochs)) - 1 :]):
+            raise self.refusal(min(unused), "V has no epochs left", ", raise vae_training.epochs")
+
+    @contextmanager
+    def applying_changes(self) -> Iterator[None]:
+        """Store the config, and take it back if the command fails before it has made anything."""
+
+        def made() -> list[object]:
+            files = (
+                self.rollouts,
+                parts.folder(self.rollouts),
+                self.vae,
+                self.memory,
+                self.controller,
+            )
+            return [self.round, *(file.exists() and file.stat().st_mtime_ns for file in files)]
+
+        file = self.path / RUN_FILE
+        stored, before = file.read_bytes() if file.exists() else None, made()
+        self.save()
+        try:
+            yield
+        except WorldModelsError:
+            if made() == before:
+                with suppress(WorldModelsError, OSError):
+                    file.unlink() if stored is None else write_bytes(file, stored)
+            raise
 
     def refusal(self, key: str, reason: str, remedy: str = "") -> WorldModelsError:
         return WorldModelsError(

@@ -59,7 +59,7 @@ class Lesson(Generic[Model]):
 
 def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
     """Train on from the checkpoint, if there is one. Returns the best epoch's validation figures,
-    or nothing if this round has no epochs."""
+    or nothing if no epoch was kept."""
     settings: Training = getattr(run.config, lesson.section)
     job = seeding.fingerprint(lesson.meta, settings.essence(_INCIDENTAL), run.seed, run.round)
     saved = weights.load_if_present(lesson.checkpoint, lesson.kind)
@@ -84,7 +84,15 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
         trainer = Trainer.begin(run, lesson, settings, saved)
         # Saved first, because the first epoch replaces the checkpoint that it starts from.
         weights.save(state_path, trainer.state(job))
-    history = trainer.history
+    history, to_beat = trainer.history, math.inf
+    # Only the settings have changed, so the checkpoint competes with what they make of it.
+    if (
+        saved is not None
+        and not ours
+        and saved.meta | lesson.meta | {"round": run.round} == saved.meta
+    ):
+        log.info(f"{lesson.kind}: training on from {lesson.checkpoint} with the new settings")
+        to_beat = trainer.first_loss
     if len(history) > epochs:
         raise WorldModelsError(
             f"{lesson.checkpoint} has had {len(history)} epochs, so {lesson.section}.epochs "
@@ -106,7 +114,7 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
         while len(history) < epochs and trainer.epochs_since_best < settings.patience:
             figures = trainer.epoch(progress.update)
             progress.set_postfix(val_loss=figures["val_loss"], refresh=False)
-            if trainer.epochs_since_best == 0:
+            if trainer.epochs_since_best == 0 and figures["val_loss"] < to_beat:
                 publish()
             row = {"round": run.round, "job": job, "epoch": len(history), **figures}
             metrics.write_rows(table, [row], key=("job", "epoch"))
@@ -115,7 +123,11 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
             weights.save(state_path, trainer.state(job))
     if len(history) < epochs:
         log.info(f"{lesson.kind}: stopped early, after {len(history)} of {epochs} epochs")
-    return history[-1 - trainer.epochs_since_best]
+    best = history[-1 - trainer.epochs_since_best]
+    if best["val_loss"] >= to_beat:
+        log.warning(f"No epoch beat {lesson.checkpoint}, so it is unchanged.")
+        return {}
+    return best
 
 
 class Trainer(Generic[Model]):
@@ -127,7 +139,7 @@ class Trainer(Generic[Model]):
         self.average = copy.deepcopy(self.model).requires_grad_(False)
         fused = run.device.type in ("cpu", "cuda")
         self._optimiser = torch.optim.Adam(self.model.parameters(), fused=fused)
-        self.steps, self._first_loss = 0, 0.0
+        self.steps, self.first_loss = 0, 0.0
         self.history: list[dict[str, float]] = []
 
     @classmethod
@@ -142,7 +154,7 @@ class Trainer(Generic[Model]):
             model = checkpoints.restore(lesson.new, saved)
         lesson.prepare(model, saved is None)
         trainer = cls(run, lesson, settings, model)
-        trainer._first_loss = lesson.validate(trainer.average)["val_loss"]
+        trainer.first_loss = lesson.validate(trainer.average)["val_loss"]
         return trainer
 
     @classmethod
@@ -158,7 +170,7 @@ class Trainer(Generic[Model]):
                     # Fused Adam walks raw memory, so its moments must be laid out like the weights.
                     home = parameter.new_empty(()) if key == "step" else torch.empty_like(parameter)
                     trainer._optimiser.state[parameter][key] = home.copy_(value)
-            trainer.steps, trainer._first_loss = state.meta["steps"], state.meta["first_loss"]
+            trainer.steps, trainer.first_loss = state.meta["steps"], state.meta["first_loss"]
             trainer.history = state.meta["history"]
         return trainer
 
@@ -168,7 +180,7 @@ class Trainer(Generic[Model]):
         for name, parameter in self.model.named_parameters():
             moments = self._optimiser.state.get(parameter, {})
             arrays |= {f"adam.{name}.{key}": value.cpu().numpy() for key, value in moments.items()}
-        meta = {"steps": self.steps, "first_loss": self._first_loss, "history": self.history}
+        meta = {"steps": self.steps, "first_loss": self.first_loss, "history": self.history}
         return Weights("training", arrays, meta | {"job": job})
 
     @property
@@ -203,9 +215,9 @@ class Trainer(Generic[Model]):
         # Each against its own start: with few episodes the two losses can be far apart.
         for start, end in (
             (losses[0], figures["train_loss"]),
-            (self._first_loss, figures["val_loss"]),
+            (self.first_loss, figures["val_loss"]),
         ):
-            level = max(start, self._first_loss)
+            level = max(start, self.first_loss)
             if not end < level + 10 * max(abs(level), 1):
                 raise self._divergence(end)
         self.history.append(figures)
@@ -215,7 +227,7 @@ class Trainer(Generic[Model]):
         lesson = self._lesson
         return WorldModelsError(
             f"Training the {lesson.kind} diverged in epoch {len(self.history) + 1}: the loss went "
-            f"from {self._first_loss:.3g} to {loss:.3g}. The last good checkpoint is untouched.\n"
+            f"from {self.first_loss:.3g} to {loss:.3g}. The last good checkpoint is untouched.\n"
             f"Lower {lesson.section}.learning_rate, which is {self._settings.learning_rate:g}."
         )
 

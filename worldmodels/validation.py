@@ -17,7 +17,11 @@ def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[
     """Score the agent, save it as the run's best if it is, and return the figures."""
     settings, general = run.config.es_training, run.config.general
     count = settings.validation_episodes if general.game_name else 0
+    holder = weights.load_if_present(run.best, "agent")
     if not count:
+        if holder is not None and "validation" in holder.meta:
+            weights.save(aside := run.best.with_suffix(".validated.safetensors"), holder)
+            log.warning(f"An unvalidated agent replaces the best one, which is kept as {aside}.")
         weights.save(run.best, agent)
         dreamt = "" if dream_score is None else f"dream {dream_score:.1f}, "
         log.info(f"Round {run.round}: {dreamt}not validated in the real environment")
@@ -30,7 +34,6 @@ def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[
     returns = np.array([episode.rewards.sum() for episode in episodes])
     mean = float(returns.mean())
 
-    holder = weights.load_if_present(run.best, "agent")
     record = -np.inf
     if holder is not None:
         earlier = holder.meta.get("validation", {})

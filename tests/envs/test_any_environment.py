@@ -11,6 +11,7 @@ from tests.toy_envs import Shapes
 from worldmodels import WorldModelsError, load_config
 from worldmodels.config.schema import General
 from worldmodels.envs.making import DEFAULT_STEP_LIMIT
+from worldmodels.envs.observation import Preprocessor
 from worldmodels.envs.simulator import Simulator
 from worldmodels.store.metrics import read_rows
 
@@ -30,6 +31,18 @@ def test_every_form_of_image_gives_the_same_state(sees, channels):
     expected[:, :5] = 204
     assert state.dtype == np.uint8
     assert np.array_equal(state, expected)
+
+
+def test_a_stack_of_frames_keeps_its_newest():
+    with Simulator(shapes((8, 8, 3)).general) as simulator:
+        stack = np.arange(4, dtype=np.uint8)[:, None, None] + np.zeros((30, 40), np.uint8)
+        assert Preprocessor(simulator.task)(stack)[0, 0].tolist() == [1, 2, 3]
+
+
+def test_an_agent_that_was_never_validated_still_knows_its_observations():
+    skip = {"es_training.validation_episodes": 0, "run.eval_episodes": 0}
+    worldmodels.run(shapes(sees="dict"), "run", overrides=skip, **QUICK)
+    assert worldmodels.load_agent("run").act(Shapes("dict").reset()[0]) in (-1, 0, 1)
 
 
 def test_crop_and_key_choose_what_is_seen():

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from tests.toy import FIXTURES, write_numbered
 from worldmodels import HDF5DataGenerator
-from worldmodels.store import batches
+from worldmodels.store import batches, parts
+from worldmodels.store.recording import Recording
 
 
 def frames_of(generator):
@@ -37,6 +38,14 @@ def test_validation_is_split_by_episode_and_stays_so_as_the_file_grows(tmp_path)
     assert len(sides[40, "validation"]) == 10
     assert sides[40, "train"] == set(range(40)) - sides[40, "validation"]
     assert sides[2, "train"] < sides[40, "train"]
+
+
+def test_episodes_that_a_killed_writer_saved_are_not_missed(tmp_path):
+    path = write_numbered(tmp_path / "a.h5", [2])
+    with Recording(path) as file:
+        parts.write_part(path, 1, file.header, [file.episode(0)])
+    with HDF5DataGenerator(path) as generator:
+        assert len(frames_of(generator)) == 4
 
 
 def test_dataset_fraction_takes_the_first_episodes(tmp_path):

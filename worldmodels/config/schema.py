@@ -199,6 +199,8 @@ class Config(_Section):
             raise ValueError(
                 f'vae_training.decoder = "paper" needs 64x64 states, not {list(shape)}'
             )
+        if len(shape) == 1 and (self.general.crop_range or self.general.render):
+            raise ValueError("general.crop_range and general.render need an image state_shape")
         es = self.es_training
         paths = [self.vae_training.ckpt_path, self.rnn_training.ckpt_path]
         if len({*paths, es.ckpt_path, es.mind_path}) < 4:

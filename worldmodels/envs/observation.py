@@ -47,7 +47,8 @@ class Preprocessor:
         if image.ndim == 2:
             image = image[..., None]
         elif image.shape[2] not in CHANNELS:
-            image = image.transpose(1, 2, 0)
+            # Four channels first are a stack of frames, not RGBA, and the newest comes last.
+            image = image[-3:].transpose(1, 2, 0)
         return self._to_bytes(image[..., :3])
 
     def _image(self, observation: Any) -> np.ndarray:

@@ -37,6 +37,8 @@ def import_data(run: RunFolder, source: Path, output: Path | None, preprocess: b
             "holds no Minari dataset and no .npz files" if source.exists() else "does not exist"
         )
         raise WorldModelsError(f"{source} {problem}.")
+    if preprocess:
+        env["crop_range"] = general.crop_range
     if preprocess and general.action_repeat > 1:
         log.warning(
             f"Imported steps are kept as they are. Unless each stands for {general.action_repeat} "
@@ -56,6 +58,8 @@ def import_data(run: RunFolder, source: Path, output: Path | None, preprocess: b
         seen: Counter[int] = Counter()
         for episode in episodes:
             progress.update()
+            if not seen and preprocess and general.crop_range and _is_fitted(run, episode):
+                log.warning("These frames have state_shape already, so they count as cropped.")
             content = digest([episode.states], episode.actions, episode.rewards)
             seen[content] += 1  # a source may hold the same episode twice
             mark = digest([np.array([content, seen[content]])])
@@ -71,10 +75,15 @@ def import_data(run: RunFolder, source: Path, output: Path | None, preprocess: b
     return output
 
 
+def _is_fitted(run: RunFolder, episode: Episode) -> bool:
+    states = episode.states
+    return states.shape[1:] == run.config.general.state_shape and states.dtype == np.uint8
+
+
 def _fit(run: RunFolder, episode: Episode) -> Episode:
     """Crop and resize as recording would, unless that has been done."""
     general = run.config.general
-    if episode.states.shape[1:] == general.state_shape and episode.states.dtype == np.uint8:
+    if _is_fitted(run, episode):
         return episode
     task = Task(
         env_id=general.game_name,

@@ -43,7 +43,11 @@ def record(
     with EpisodeWriter(
         output, meta, chunk_size=settings.chunk_size, state_dtype=settings.state_dtype
     ) as writer:
-        writer.expect(*task.example_step())
+        if "action_repeat" not in writer.expect(*task.example_step()).env:
+            log.warning(
+                f"{output} does not say how it was recorded. Its episodes are taken to be of "
+                f"{task.env_id}, with general.action_repeat = {task.action_repeat}."
+            )
         if starts_round:
             run.round, run.evolved = round_, False
             run.save()
@@ -84,6 +88,7 @@ def _player(run: RunFolder, agent: str | os.PathLike[str] | None) -> str | Weigh
         # The newest controller, not the best: its mistakes are what M must learn about.
         try:
             return run.latest_agent()
-        except WorldModelsError:  # V or M has been trained on since
+        except WorldModelsError as error:
+            log.warning(f"The best agent plays, since the newest cannot: {error}")
             return run.best_agent()
     return find_player(run.config.general.generating_agent if agent is None else agent)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +21,9 @@ from worldmodels.play import task_of
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder, require
 from worldmodels.store import metrics, weights
-from worldmodels.store.recording import open_all
+from worldmodels.store.recording import Recording, open_all
 from worldmodels.store.weights import Weights
+from worldmodels.store.writer import settle
 from worldmodels.task import Task
 from worldmodels.validation import validate
 
@@ -42,12 +44,17 @@ def train_es(
     checkpoints.check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
     model = checkpoints.place(checkpoints.memory_from(memory), run.device)
     codec = ActionCodec(model.codec.space, settings.action_map)
-    task = _task(run, vae, model)
     inputs: list[str] = []
-    starts, transitions = None, 0
+    starts, transitions, recorded = None, 0, dict[str, Any]()
     if settings.world == "dream" or settings.components:
         latents = latents or [require(run.path / p, "convert") for p in memory.meta["latents"]]
-        starts, inputs, transitions = _starts(run, latents, vae, model)
+        for path in latents:
+            settle(path)
+        with open_all(latents, latent=True) as files:
+            starts, recorded = _starts(run, files, vae, model), files[0].header.env
+            inputs = [file.identity for file in files]
+            transitions = sum(file.transitions for file in files)
+    task = _task(run, vae, model, recorded)
 
     meta = {"vae": vae.identity, "memory": memory.identity, "inputs": inputs, "round": run.round}
     meta |= {"seed": run.seed, "temperature": run.config.rnn_training.temperature}
@@ -83,7 +90,8 @@ def train_es(
     return run.controller
 
 
-def _task(run: RunFolder, vae: Weights, memory: Memory) -> Task:
+def _task(run: RunFolder, vae: Weights, memory: Memory, recorded: dict[str, Any]) -> Task:
+    """From the simulator if it is to be used; else from what the recording and config say."""
     general, space = run.config.general, memory.codec.space
     shape = tuple(vae.meta["model"]["state_shape"])
     if shape != general.state_shape:
@@ -94,7 +102,8 @@ def _task(run: RunFolder, vae: Weights, memory: Memory) -> Task:
     settings = run.config.es_training
     if settings.world == "dream" and not (general.game_name and settings.validation_episodes):
         known = general.model_dump(include={"crop_range", "action_repeat", "observation_key"})
-        return Task(env_id=general.game_name, action_space=space, state_shape=shape, **known)
+        known |= {"env_id": general.game_name} | recorded
+        return Task.model_validate(known | {"action_space": space, "state_shape": shape})
     task = task_of(run.env)
     if not task.action_space.holds(space):
         raise WorldModelsError(
@@ -104,25 +113,20 @@ def _task(run: RunFolder, vae: Weights, memory: Memory) -> Task:
     return task
 
 
-def _starts(
-    run: RunFolder, latents: Sequence[Path], vae: Weights, model: Memory
-) -> tuple[Starts, list[str], int]:
-    """Moments to dream from, the files' identities, and how many steps they hold."""
+def _starts(run: RunFolder, files: Sequence[Recording], vae: Weights, model: Memory) -> Starts:
     settings = run.config.es_training
-    with open_all(latents, latent=True) as files:
-        for file in files:
-            checkpoints.check_latents(file, vae)
-            file.check_finite()
-            if not len(file) or not model.codec.space.holds(file.action_space()):
-                raise WorldModelsError(
-                    f"train-es needs at least 1 episode of {model.codec.space} in {file.path}."
-                )
-        transitions = sum(file.transitions for file in files)
-        rng = seeding.generator(run.seed, "starts", run.round)
-        moments = random_moments(files, min(STARTS, 2 * transitions), settings.skip_stalled, rng)
-        identities = [file.identity for file in files]
-        ahead = settings.horizon if settings.sampling == "recorded" else 0
-        return starts_at(model, moments, settings.warm_up, ahead), identities, transitions
+    for file in files:
+        checkpoints.check_latents(file, vae)
+        file.check_finite()
+        if not len(file) or not model.codec.space.holds(file.action_space()):
+            raise WorldModelsError(
+                f"train-es needs at least 1 episode of {model.codec.space} in {file.path}."
+            )
+    count = min(STARTS, 2 * sum(file.transitions for file in files))
+    rng = seeding.generator(run.seed, "starts", run.round)
+    moments = random_moments(files, count, settings.skip_stalled, rng)
+    ahead = settings.horizon if settings.sampling == "recorded" else 0
+    return starts_at(model, moments, settings.warm_up, ahead)
 
 
 def _initial_state(run: RunFolder, job: str, vae: Weights, shape: tuple[int, int]) -> Weights:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import count, islice
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +13,9 @@ import numpy as np
 from worldmodels import seeding
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
+from worldmodels.progress import log
 from worldmodels.store.recording import PathLike, Recording, open_all
+from worldmodels.store.writer import settle
 
 BUFFER_BYTES = 16 << 20
 SEGMENT_STEPS = 16_384  # a longer episode is sampled a piece at a time
@@ -60,6 +63,11 @@ class HDF5DataGenerator:
             )
         if split not in ("all", "train", "validation"):
             raise WorldModelsError(f'split is "all", "train" or "validation", not {split!r}.')
+        for path in paths:
+            try:
+                settle(Path(path).expanduser())
+            except WorldModelsError as error:
+                log.warning(f"The newest episodes of {path} are left out: {error}")
         self._open = ExitStack()
         self._files = self._open.enter_context(open_all(paths))
         self._batch_size, self._length = batch_size, sequence_len

@@ -23,7 +23,7 @@ class Recording:
     """Rows are read on demand; only a few numbers for each episode stay in memory."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         if not self.path.is_file():
             problem = "is not a file" if self.path.exists() else "does not exist"
             raise WorldModelsError(f"{self.path} {problem}.")

@@ -35,7 +35,8 @@ class EpisodeWriter:
         chunk_size: int | None = None,
         state_dtype: Any = None,
     ) -> None:
-        self.path = Path(path).resolve() if Path(path).is_symlink() else Path(path)
+        path = Path(path).expanduser()
+        self.path = path.resolve() if path.is_symlink() else path
         self._meta = json.loads(json.dumps({**(meta or {}), "versions": library_versions()}))
         if len(json.dumps(self._meta)) > layout.MAX_METADATA_BYTES:
             raise WorldModelsError("The environment's description is past the limit of 60 kB.")
