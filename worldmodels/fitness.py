@@ -73,16 +73,14 @@ def shortfall_shares(returns: np.ndarray) -> np.ndarray:
 
 
 def real_fitness(run: RunFolder, agent: Weights) -> Fitness:
-    each, general = run.config.es_training.n_episodes, run.env
-    if (steps := run.config.es_training.real_steps) is not None:
-        general = general.model_copy(update={"max_episode_steps": steps})
+    each = run.config.es_training.n_episodes
 
     def fitness(population: np.ndarray, generation: int) -> np.ndarray:
         # Every candidate plays the same episodes, which are new in each generation.
         stream = run.seed, "evolve", run.round
         seeds = seeding.episode_seeds(seeding.TRAINING_SEEDS, generation * each, each, *stream)
         request = Play(
-            general,
+            run.env,
             agent,
             seeds * len(population),
             fast=run.env.fast,

@@ -45,17 +45,6 @@ def test_the_pedal():
     torch.testing.assert_close(actions, torch.tensor([[0.5, 0.2, 0], [0, 0, 0.3], [-0.9, 1, 0]]))
 
 
-def test_the_joystick_agrees_with_ales_names():
-    from ale_py import Action
-
-    codec = ActionCodec(ActionSpace.of(spaces.Discrete(18)), "joystick")
-    for down, vertical in (-1, "UP"), (0.1, ""), (1, "DOWN"):
-        for right, horizontal in (-1, "LEFT"), (-0.1, ""), (1, "RIGHT"):
-            for button, fire in (-1, ""), (1, "FIRE"):
-                (action,) = codec.actions(torch.tensor([[down, right, button]]).float())[0]
-                assert Action(int(action)).name == (vertical + horizontal + fire or "NOOP")
-
-
 def test_other_spaces_are_refused():
     with pytest.raises(WorldModelsError, match="Discrete, Box, MultiDiscrete or MultiBinary"):
         ActionSpace.of(spaces.Dict(a=spaces.Discrete(2)))

@@ -160,8 +160,7 @@ class EsTraining(_Section):
     l2_decay: Amount = 0.01
     components: Count = 48
     carry_over: Share = 0.8
-    action_map: Literal["direct", "pedal", "joystick"] = "direct"
-    real_steps: Size | None = None
+    action_map: Literal["direct", "pedal"] = "direct"
     horizon: Size = 40
     warm_up: Count = 12
     skip_stalled: Count = 0

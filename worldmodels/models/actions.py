@@ -9,31 +9,22 @@ from torch import Tensor
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import PEDAL_BRAKE, PEDAL_IDLE, ActionSpace
 
-# ALE's action for [button][up, centre, down][left, centre, right].
-JOYSTICK = (((7, 2, 6), (4, 0, 3), (9, 5, 8)), ((15, 10, 14), (12, 1, 11), (17, 13, 16)))
-DEAD_ZONE = 0.3
-
 
 class ActionCodec:
-    """An `action_map` gives C fewer outputs to find. "pedal" drives (steer, gas, brake) with
-    steering and one pedal; "joystick" picks among Atari's 18 actions by two axes and a button."""
+    """`action_map = "pedal"` drives (steer, gas, brake) with two outputs: steering and a pedal."""
 
     def __init__(self, space: ActionSpace, action_map: str = "direct") -> None:
-        self.space, self.pedal, self.joystick = (
-            space,
-            action_map == "pedal",
-            action_map == "joystick",
-        )
-        self.choices = [] if space.continuous else space.choices
-        car, atari = space.continuous and space.dim == 3, self.choices == [18]
-        if (self.pedal and not car) or (self.joystick and not atari):
+        self.space, self.pedal = space, action_map == "pedal"
+        if self.pedal and not (space.continuous and space.dim == 3):
             raise WorldModelsError(
-                f'es_training.action_map = "{action_map}" does not fit {space}. Set it to "direct".'
+                f'es_training.action_map = "pedal" needs (steer, gas, brake), not {space}. '
+                'Set it to "direct".'
             )
+        self.choices = [] if space.continuous else space.choices
         self.n_features = sum(self.choices) or space.dim
         # A choice between two needs one output; any other, one for each option.
         self._widths = [1 if size == 2 else size for size in self.choices]
-        self.n_outputs = 2 if self.pedal else 3 if self.joystick else sum(self._widths) or space.dim
+        self.n_outputs = 2 if self.pedal else sum(self._widths) or space.dim
         low, high = space.bounds
         bounded = np.isfinite(low) & np.isfinite(high)
         lowest, highest = np.where(bounded, low, -1), np.where(bounded, high, 1)
@@ -71,17 +62,7 @@ class ActionCodec:
         """The actions `[..., A]` that C's outputs stand for. Noise is added after the tanh."""
         low, high, bounded, centre, reach = self._on(outputs)
         if not self.space.continuous:
-            outputs = outputs if noise is None else outputs + noise
-            if self.joystick:
-                down, right = (
-                    (1 + (outputs[..., :2].sign() * (outputs[..., :2].abs() > DEAD_ZONE)))
-                    .long()
-                    .unbind(-1)
-                )
-                return (
-                    low.new_tensor(JOYSTICK)[(outputs[..., 2] > 0).long(), down, right, None] + low
-                )
-            parts = outputs.split(self._widths, -1)
+            parts = (outputs if noise is None else outputs + noise).split(self._widths, -1)
             chosen = [
                 (part[..., 0] > 0).long() if size == 2 else part.argmax(-1)
                 for part, size in zip(parts, self.choices, strict=True)

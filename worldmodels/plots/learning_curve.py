@@ -32,5 +32,5 @@ def draw_learning_curve(table: Path, path: Path, horizon: int) -> None:
         axes.set_xlabel("round")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(loc="lower right", framealpha=0.6)
     save_figure(path, figure)
