@@ -1,6 +1,7 @@
 """Kills, dead workers, full disks and shared folders, with real processes."""
 
 import errno
+import functools
 import os
 import resource
 import shutil
@@ -17,7 +18,7 @@ from worldmodels import WorldModelsError
 from worldmodels.store import parts, weights
 from worldmodels.store.atomic import locked
 
-MANY = ["record", "-c", TOY, "-d", "run", "-n", 1500]
+MANY = ["record", "-c", TOY, "-d", "run", "-n", 4000]
 
 
 def wait_for(condition, process=None):
@@ -56,7 +57,9 @@ def same_run(first, second):
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_recording_leaves_no_child_and_resumes(stop):
-    process = start(*MANY, "--workers", 2, start_new_session=True)
+    # A shell's background jobs inherit an ignored SIGINT, which a terminal's commands do not.
+    hear = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = start(*MANY, "--workers", 2, start_new_session=True, preexec_fn=hear)
     wait_for(lambda: saved_parts() >= 5, process)
     children = psutil.Process(process.pid).children(recursive=True)
     # Ctrl-C goes to the whole group.
@@ -66,10 +69,10 @@ def test_a_stopped_recording_leaves_no_child_and_resumes(stop):
     wait_for(lambda: all(map(gone, children)))
     assert process.returncode != 0
     assert "Traceback" not in errors
-    assert 40 <= worldmodels.info("run/rollouts.h5")["episodes"] < 1500
+    assert 40 <= worldmodels.info("run/rollouts.h5")["episodes"] < 4000
 
-    seeds = contents(worldmodels.record(TOY, "run", episodes=1500, **QUICK))["per_episode/seed"]
-    assert (seeds - seeds[0]).tolist() == list(range(1500))
+    seeds = contents(worldmodels.record(TOY, "run", episodes=4000, **QUICK))["per_episode/seed"]
+    assert (seeds - seeds[0]).tolist() == list(range(4000))
 
 
 def test_wm_run_killed_in_each_stage_ends_as_if_unbroken():

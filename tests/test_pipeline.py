@@ -5,6 +5,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import worldmodels
@@ -136,14 +137,16 @@ def test_the_simulator_can_be_dropped_and_brought_back_and_the_best_is_kept(fini
     assert weights.load(finished / "agent.validated.safetensors", "agent").identity == best
 
 
-def test_settings_that_make_a_model_worse_leave_it_alone(finished, caplog):
+def test_settings_that_make_a_model_worse_leave_it_alone(finished, caplog, monkeypatch):
     before = (finished / "memory.safetensors").read_bytes()
-    worse = {
-        "rnn_training.learning_rate": 2,
-        "rnn_training.epochs": 1,
-        "rnn_training.steps_per_epoch": 2,
-    }
-    worldmodels.train_mem(None, finished, overrides=worse, **QUICK)
+    step = torch.optim.Adam.step
+
+    def uphill(self):
+        self.param_groups[0]["maximize"] = True
+        step(self)
+
+    monkeypatch.setattr(torch.optim.Adam, "step", uphill)
+    worldmodels.train_mem(None, finished, overrides={"rnn_training.batch_size": 9}, **QUICK)
     assert "No epoch beat" in caplog.text
     assert (finished / "memory.safetensors").read_bytes() == before
 

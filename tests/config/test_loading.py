@@ -75,6 +75,12 @@ def test_a_broken_file_is_named(tmp_path, text):
         load_config(tmp_path / "bad.json")
 
 
+def test_an_empty_file_is_not_taken_for_the_defaults(tmp_path):
+    (tmp_path / "lost.toml").touch()
+    with pytest.raises(WorldModelsError, match="is empty"):
+        load_config(tmp_path / "lost.toml")
+
+
 def test_set_options():
     options = ["run.rounds=2", "general.crop_range=[1:9, :]", "recording.episodes=[3,4]"]
     options += ["general.env_kwargs.hard=True", "general.game_name=ALE/Pong-v5"]

@@ -29,6 +29,7 @@ def test_the_fast_path_has_stock_physics_and_nearly_stock_pixels(seed, settings)
         ours, theirs, errors, total, ending = fast.reset(seed), stock.reset(seed), [], 0, None
         while ending is None:
             errors.append(np.abs(ours.astype(int) - theirs).mean())
+            assert np.median(ours.astype(int) - theirs) == 0, "flat colours must be the same"
             action = follow_the_road(theirs, stock.env.unwrapped.road_color)
             (ours, reward, ending), (theirs, *expected) = fast.step(action), stock.step(action)
             assert [reward, ending] == expected

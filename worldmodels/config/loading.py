@@ -92,6 +92,8 @@ def read_table(path: Path) -> dict[str, Any]:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise WorldModelsError(f"{path} is not Unicode text. Save it as UTF-8.") from error
+    if not text.strip():
+        raise WorldModelsError(f"{path} is empty. `wm init ENV_ID` writes a config to start from.")
     is_json = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
     try:
         if is_json:

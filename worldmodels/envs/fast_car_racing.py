@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.box2d.car_racing import CarRacing
 
+from worldmodels.envs.car_frames import dimming
 from worldmodels.envs.car_renderer import CarRenderer
 
 
@@ -21,7 +22,9 @@ class FastCarRacing(CarRacing):
         return result
 
     def frame(self) -> np.ndarray:
-        return self._renderer.draw(self)
+        """At 96x96 it stands for a raw observation; at any other size, for a cleaned one."""
+        frame = self._renderer.draw(self)
+        return frame - np.minimum(frame, dimming()) if len(frame) == 96 else frame
 
     def _render(self, mode: str) -> None:
         return None

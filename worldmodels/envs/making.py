@@ -1,7 +1,6 @@
 """Makes the Gymnasium environment that a config names."""
 
 import importlib
-import os
 import re
 import sys
 from dataclasses import replace
@@ -16,8 +15,6 @@ from worldmodels.errors import WorldModelsError
 
 DEFAULT_STEP_LIMIT = 10_000
 _MAYBE_ATARI = re.compile(r"ALE/.*|[A-Z][-\w]+-v[04]")
-
-os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 
 def make_env(general: General, *, fast: bool = False, render: bool = False) -> gym.Env:

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from worldmodels.crop import parse_crop
+from worldmodels.envs.car_frames import clean_frame
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import CHANNELS, Task, is_image
 
@@ -54,9 +55,7 @@ class Preprocessor:
     def _image(self, observation: Any) -> np.ndarray:
         task, image = self._task, self.frame(observation)
         if task.env_id == CAR_RACING and image.shape[:2] == (96, 96):
-            # The score is painted into this corner, and an agent could read its reward there.
-            image = image.copy()
-            image[84:, :12] = 0
+            image = clean_frame(image)
         cropped = image[self._crop]
         if cropped.size == 0 or cropped.shape[2] == 2:
             raise WorldModelsError(

@@ -6,12 +6,16 @@ and its storage have been checked.
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
+from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionSpace
 
 FORMAT_VERSION = 1  # a classic file has none, and counts as 0
@@ -26,6 +30,7 @@ MAX_CHUNK_BYTES = 256 << 20
 MAX_IMPORT_BYTES = 512 << 20  # of one array of an episode in another format
 MAX_ACTION_DIM = 4096
 MAX_METADATA_BYTES = 60_000
+_SYMPTOMS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, AttributeError)
 _BUILT_IN_FILTERS = {
     h5py.h5z.FILTER_DEFLATE,
     h5py.h5z.FILTER_SHUFFLE,
@@ -36,6 +41,20 @@ _BUILT_IN_FILTERS = {
 
 class LayoutError(Exception):
     """What is wrong with a file, to follow its name in a sentence."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report whatever a bad file makes the libraries raise as a fault of that file."""
+    try:
+        yield
+    except LayoutError as error:
+        raise WorldModelsError(f"{path} {error}.") from error
+    except PermissionError as error:
+        raise WorldModelsError(f"Cannot read {path}: permission denied.") from error
+    except _SYMPTOMS as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise WorldModelsError(f"{path} is damaged or cut short: {reason}") from error
 
 
 @dataclass(frozen=True)

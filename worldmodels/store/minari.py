@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,7 @@ class MinariReader:
 
     def __init__(self, folder: Path, key: str) -> None:
         self._path = folder / _DATA
-        with self._reading():
+        with layout.reading(self._path.parent):
             meta = json.loads((folder / _METADATA).read_bytes())
             if meta.get("data_format", "hdf5") != "hdf5":
                 raise layout.LayoutError(
@@ -60,18 +59,8 @@ class MinariReader:
             self.action_space = _parse_actions(json.loads(meta["action_space"]))
             self._parts = _choose(dict(_leaves(json.loads(meta["observation_space"]))), key)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except layout.LayoutError as error:
-            raise WorldModelsError(f"{self._path.parent} {error}.") from error
-        except (OSError, RuntimeError, KeyError, ValueError, TypeError, AttributeError) as error:
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-            raise WorldModelsError(f"{self._path.parent} is damaged: {reason}") from error
-
     def __iter__(self) -> Iterator[Episode]:
-        with self._reading(), h5py.File(self._path, "r", locking=False) as file:
+        with layout.reading(self._path.parent), h5py.File(self._path, "r", locking=False) as file:
             for index in range(self.count):
                 yield self._episode(file, f"episode_{index}")
 

@@ -27,7 +27,7 @@ class Recording:
         if not self.path.is_file():
             problem = "is not a file" if self.path.exists() else "does not exist"
             raise WorldModelsError(f"{self.path} {problem}.")
-        with self._reading():
+        with layout.reading(self.path):
             if not h5py.is_hdf5(self.path):
                 raise layout.LayoutError("is not an HDF5 file")
             # Finished files are replaced, never changed, so readers need no lock.
@@ -62,18 +62,6 @@ class Recording:
             if self.file["episodes"][games] < self.transitions:
                 self.columns["ending"][-1] = Ending.CUT_SHORT
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except layout.LayoutError as error:
-            raise WorldModelsError(f"{self.path} {error}.") from error
-        except PermissionError as error:
-            raise WorldModelsError(f"Cannot read {self.path}: permission denied.") from error
-        except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
-            reason = str(error).partition("\n")[0]
-            raise WorldModelsError(f"{self.path} is damaged or cut short: {reason}") from error
-
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
@@ -90,19 +78,19 @@ class Recording:
         return ((first, min(first + rows, stop)) for first in range(start, stop, rows))
 
     def states(self, start: int, stop: int) -> np.ndarray:
-        with self._reading():
+        with layout.reading(self.path):
             return self._states[start:stop]
 
     def actions(self, start: int, stop: int) -> np.ndarray:
-        with self._reading():
+        with layout.reading(self.path):
             return self._actions[start:stop].reshape(-1, self.header.action_dim)
 
     def rewards(self, start: int, stop: int) -> np.ndarray:
-        with self._reading():
+        with layout.reading(self.path):
             return self._rewards[start:stop].reshape(-1).astype(np.float64)
 
     def final_state(self, index: int) -> np.ndarray | None:
-        with self._reading():
+        with layout.reading(self.path):
             return self._finals[index] if self.columns["has_final"][index] else None
 
     def ending(self, index: int) -> Ending:
