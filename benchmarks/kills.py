@@ -20,7 +20,7 @@ from worldmodels.store.metrics import read_rows
 from worldmodels.store.recording import Recording
 
 KINDS = ("vae", "memory", "controller", "agent")
-STAGES = ("record", "train_vae", "convert", "train_mem", "train_es", "evaluate")
+STAGES = ("record", "train_vae", "convert", "train_mem", "train_es", "evaluate", "report")
 # Small enough for many runs, with real work in every stage of both rounds.
 SETTINGS = {
     "general.max_episode_steps": 60,

@@ -5,17 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
 
 from worldmodels.agent import Mind
-from worldmodels.dream import Dream, Starts
+from worldmodels.dreaming import Dream, Starts
 from worldmodels.models.controller import controller_outputs
 from worldmodels.play import Play, play
-from worldmodels.plots.animation import save_gif
+from worldmodels.plots.animation import save_animation, side_by_side
 from worldmodels.run_folder import RunFolder
 from worldmodels.workers import Workers
 
-START, STEPS, SIDE = 25, 160, 256
+START, STEPS = 25, 160
 
 
 @torch.inference_mode()
@@ -32,20 +31,13 @@ def main() -> None:
     for t in range(START):
         state = mind.memory.step(seen[t : t + 1], torch.from_numpy(real.actions[t : t + 1]), state)
     dream, first = Dream(mind.memory, 1.0), seen[START : START + 1]
-    z = dream.reset(Starts(first, *state, first[:, None][:, :0]), np.random.default_rng(0))
+    z = dream.reset(Starts.plain(first, state), np.random.default_rng(0))
     frames = []
     for frame in real.states[START : START + STEPS]:
-        canvas = Image.new("RGB", (2 * SIDE + 8, SIDE + 26), "white")
-        pictures = {"real": frame, "dream": mind.vae.decode(z[0])[0].numpy()}
-        for left, (label, picture) in zip((0, SIDE + 8), pictures.items(), strict=True):
-            large = Image.fromarray(picture).resize((SIDE, SIDE), Image.Resampling.NEAREST)
-            canvas.paste(large, (left, 26))
-            font = ImageFont.load_default(18)
-            ImageDraw.Draw(canvas).text((left + SIDE // 2, 13), label, "black", font, anchor="mm")
-        frames.append(np.asarray(canvas))
+        frames.append(side_by_side([frame, mind.vae.decode(z[0])[0].numpy()], ["real", "dream"]))
         outputs = controller_outputs(mind.controller[None], z, dream.state.h)
         z = dream.step(mind.codec.actions(outputs))[0]
-    save_gif(options.output, np.stack(frames), seconds=0.06)
+    save_animation(options.output, frames, seconds=0.06)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 from measuring import report
 
 from worldmodels.checkpoints import memory_from, vae_from
-from worldmodels.dream import Dream, Starts
+from worldmodels.dreaming import Dream, Starts
 from worldmodels.envs import sokoban
 from worldmodels.play import Play, play
 from worldmodels.run_folder import RunFolder
@@ -42,7 +42,7 @@ def main() -> None:
 
     z, _ = vae.encode(torch.from_numpy(states[0]))
     dream = Dream(memory, run.config.rnn_training.temperature)
-    starts = Starts(z, *memory.initial_state(len(z)), z[:, None][:, :0])
+    starts = Starts.plain(z, memory.initial_state(len(z)))
     dream.reset(starts, np.random.default_rng(0))
     dreamt = [vae.decode(dream.step(action[None].float())[0][0]).numpy() for action in actions]
     first, *real = (pieces(frames, size) for frames in states)

@@ -13,7 +13,7 @@ from measuring import WM, measure, report
 
 from worldmodels import load_config
 from worldmodels.agent import Mind, MindPolicy
-from worldmodels.dream import Dream, Starts, Trial, dream_returns
+from worldmodels.dreaming import Dream, Starts, Trial, dream_returns
 from worldmodels.envs.simulator import Simulator
 from worldmodels.run_folder import find_agent
 from worldmodels.workers import keep_freed_memory

@@ -16,6 +16,15 @@ def test_the_python_examples_run():
     assert Path("pictures/dreams.png").exists()
 
 
+def test_stable_baselines3_trains_in_the_dream():
+    page, names = (ROOT / "docs" / "dreams.md").read_text(), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+    learner = names["learner"]
+    assert learner.num_timesteps >= 2048 and len(learner.ep_info_buffer) > 0
+    assert learner.logger.name_to_value["train/approx_kl"] > 0
+    assert names["observations"].shape == (256, 32)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())

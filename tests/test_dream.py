@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.toy import write_numbered
-from worldmodels.dream import Dream, Starts, Trial, dream_returns, random_moments, starts_at
+from worldmodels.dreaming import Dream, Starts, Trial, dream_returns, random_moments, starts_at
 from worldmodels.episode import Episode
 from worldmodels.fitness import shortfall_shares
 from worldmodels.models.mdn_rnn import END_PRIOR, Memory

@@ -163,16 +163,26 @@ def test_a_run_folder_with_only_imported_data_trains_an_agent():
 
 @pytest.mark.parametrize(
     ("shape", "decoder"),
-    [((64, 64, 3), "light"), ((64, 64, 3), "paper"), ((21, 30, 1), "light"), ((5,), "light")],
+    [
+        ((64, 64, 3), "light"),
+        ((64, 64, 3), "paper"),
+        ((21, 30, 1), "light"),
+        ((5,), "light"),
+        ((21, 30, 1), 2),
+        ((16, 16, 3), 3),
+    ],
 )
 def test_keras_models_match_torch(tmp_path, shape, decoder):
     import keras
 
     torch.manual_seed(0)
     sizes = {"state_shape": shape, "latent_dim": 6, "channels": 4, "decoder": decoder}
+    if isinstance(decoder, int):
+        sizes |= {"decoder": "light", "keypoints": decoder}
     vae = checkpoints.new_vae(sizes).requires_grad_(False)
     for parameter in vae.parameters():
         parameter *= 2
+        parameter += 0.01 * torch.randn_like(parameter)
     states = torch.randint(256, (3, *shape)) if vae.pixels else 3 + 2 * torch.randn(9, 5)
     if not vae.pixels:
         vae.standardise(states)

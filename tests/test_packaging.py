@@ -10,7 +10,7 @@ from worldmodels.config.loading import preset_names
 
 def test_the_wheel_holds_every_module_and_preset(tmp_path):
     source = tmp_path / "source"
-    for name in ("worldmodels", "configs"):
+    for name in ("worldmodels", "configs", "third_party", "data/pretrained"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
@@ -23,7 +23,11 @@ def test_the_wheel_holds_every_module_and_preset(tmp_path):
     assert {path.relative_to(ROOT).as_posix() for path in ROOT.glob("worldmodels/**/*.py")} <= names
     assert {f"worldmodels/presets/{name}.toml" for name in preset_names()} <= names
 
-    code = "import worldmodels as w; print(w.__file__, w.load_config('tiny').run.rounds)"
+    assert "worldmodels/third_party/published_results.csv" in names
+
+    code = "import worldmodels as w, gymnasium as gym; w.load_agent('carracing'); "
+    code += "gym.make('worldmodels/Dream-v0', run='takecover').reset(); "
+    code += "print(w.__file__, w.load_config('tiny').run.rounds)"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed == f"{tmp_path / 'site/worldmodels/__init__.py'} 2\n"

@@ -137,7 +137,13 @@ def test_the_simulator_can_be_dropped_and_brought_back_and_the_best_is_kept(fini
     assert weights.load(finished / "agent.validated.safetensors", "agent").identity == best
 
 
-def test_settings_that_make_a_model_worse_leave_it_alone(finished, caplog, monkeypatch):
+@pytest.mark.parametrize("new_round", [False, True])
+def test_training_that_makes_a_model_worse_leaves_it_alone(
+    finished, caplog, monkeypatch, new_round
+):
+    if new_round:
+        worldmodels.record(None, finished, **QUICK)
+        worldmodels.convert(None, finished, **QUICK)
     before = (finished / "memory.safetensors").read_bytes()
     step = torch.optim.Adam.step
 
@@ -146,7 +152,8 @@ def test_settings_that_make_a_model_worse_leave_it_alone(finished, caplog, monke
         step(self)
 
     monkeypatch.setattr(torch.optim.Adam, "step", uphill)
-    worldmodels.train_mem(None, finished, overrides={"rnn_training.batch_size": 9}, **QUICK)
+    changes = {} if new_round else {"rnn_training.batch_size": 9}
+    worldmodels.train_mem(None, finished, overrides=changes, **QUICK)
     assert "No epoch beat" in caplog.text
     assert (finished / "memory.safetensors").read_bytes() == before
 

@@ -171,3 +171,16 @@ class Blind(Shapes):
 
     def __init__(self):
         super().__init__("vector")
+
+
+class Sprites(Square):
+    """A bold square and a faint one, each anywhere on a grey field."""
+
+    observation_space = spaces.Box(0, 255, (24, 32, 1), np.uint8)
+
+    def frame(self):
+        frame = np.full((24, 32, 1), 100, np.uint8)
+        self.places = self.np_random.integers(0, (20, 28), (2, 2))
+        for (row, column), shade in zip(self.places, (255, 20), strict=True):
+            frame[row : row + 5, column : column + 5] = shade
+        return frame

@@ -3,8 +3,11 @@
 The names in `__all__` are the public interface. Everything else may change.
 """
 
+import os
 from importlib import import_module
 from typing import Any
+
+from worldmodels.registry import register_environments
 
 __version__ = "0.1.0"
 
@@ -20,6 +23,7 @@ _HOMES = {
     "convert": "api",
     "convert_data_with_vae": "conversion",
     "create_generating_agent": "explore",
+    "dream": "api",
     "evaluate": "api",
     "export_keras": "api",
     "export_minari": "api",
@@ -29,12 +33,16 @@ _HOMES = {
     "load_agent": "api",
     "load_config": "config.loading",
     "record": "api",
+    "report": "api",
     "run": "api",
     "train_es": "api",
     "train_mem": "api",
     "train_vae": "api",
 }
 __all__ = list(_HOMES)
+
+os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+register_environments()
 
 
 def __getattr__(name: str) -> Any:

@@ -24,8 +24,8 @@ def new_vae(sizes: dict[str, Any]) -> VAE:
 
 
 def new_memory(sizes: dict[str, Any]) -> Memory:
-    space = ActionSpace.model_validate(sizes["action_space"])
-    return Memory(sizes["latent_dim"], space, sizes["hidden_units"], sizes["n_gaussians"])
+    space: Any = ActionSpace.model_validate(sizes["action_space"])
+    return Memory(**sizes | {"action_space": space})
 
 
 def vae_from(weights: Weights) -> VAE:

@@ -17,6 +17,10 @@ Command = Callable[..., Any]
 _DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _VAE = click.option("--vae-path", "vae", metavar="FILE", help="Use this V, not the run's own.")
+_PRETRAINED = click.option(
+    "--pretrained", metavar="NAME", help="Use a shipped agent: carracing or takecover."
+)
+_LATEST = click.option("--latest", is_flag=True, help="Use the newest V, M and C, not the best.")
 _SET = click.option(
     "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Change a setting."
 )
@@ -31,7 +35,7 @@ _COMMON = [
         "-d", "--dir", "run_dir", metavar="RUN_DIR", help="[default: data/runs/<config name>]"
     ),
     _SET,
-    click.option("--seed", type=int, help="The run's seed; for eval, the first episode's."),
+    click.option("--seed", type=int, help="The run's seed; for eval and dream, an episode's."),
     click.option("--workers", type=int, help="Processes that play.  [default: a core each, to 8]"),
     click.option("--device", metavar="NAME", help="Where networks train.  [default: cpu]"),
     click.option("--quiet", is_flag=True, help="Show only warnings and the result."),
@@ -80,6 +84,8 @@ def run(**options: Any) -> None:
     if "mean" in result:
         click.echo(_score(result))
     click.echo(f"The agent and its pictures are in {result['run_dir']}")
+    if "report" in result:
+        click.echo(f"The report is {result['report']}")
 
 
 @wm.command()
@@ -137,7 +143,16 @@ def train_es(**options: Any) -> None:
 
 @wm.command("eval")
 @click.option("-n", "--episodes", type=int, default=100, show_default=True)
-@click.option("--latest", is_flag=True, help="Score the newest V, M and C, not the best agent.")
+@_LATEST
+@_PRETRAINED
+@click.option(
+    "--video",
+    is_flag=False,
+    flag_value="agent.mp4",
+    metavar="[FILE]",
+    help="Write the first episode as a GIF or MP4.  [default: agent.mp4]",
+)
+@click.option("--render", is_flag=True, help="Show the episodes in a window.")
 @click.option("--agent", metavar="NAME_OR_RUN", help="Score another agent, such as random.")
 @_JSON
 @common
@@ -145,6 +160,29 @@ def evaluate(as_json: bool, **options: Any) -> None:
     """Score the agent on the stock environment."""
     result = _call("evaluate", **options)
     click.echo(json.dumps(result) if as_json else _score(result))
+
+
+@wm.command()
+@click.argument("output", required=False, metavar="[OUT.gif|OUT.mp4]")
+@click.option("--play", is_flag=True, help="Open a window and play inside the dream.")
+@click.option("--steps", type=int, help="Decisions to film.  [default: 200]")
+@click.option("--horizon", type=int, help="Steps between the dream's looks at reality.")
+@click.option("--temperature", type=float, help="[default: rnn_training.temperature]")
+@_LATEST
+@_PRETRAINED
+@common
+def dream(**options: Any) -> None:
+    """Film the dream beside reality, or play inside it."""
+    if (path := _call("dream", **options)) is not None:
+        click.echo(path)
+
+
+@wm.command()
+@click.argument("output", required=False, metavar="[OUT.html]")
+@common
+def report(**options: Any) -> None:
+    """Write a page on how a run went, and what to try."""
+    click.echo(_call("report", **options))
 
 
 @wm.command()

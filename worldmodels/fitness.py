@@ -8,7 +8,7 @@ import torch
 
 from worldmodels import seeding
 from worldmodels.config.schema import at_round
-from worldmodels.dream import Dream, Starts, Trial, dream_returns
+from worldmodels.dreaming import Dream, Starts, Trial, dream_returns
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.play import Play, play

@@ -15,7 +15,8 @@ from torch import nn
 
 from worldmodels import checkpoints
 from worldmodels.episode import digest
-from worldmodels.errors import WorldModelsError
+from worldmodels.errors import WorldModelsError, missing_extra
+from worldmodels.models.keypoints import Locate, Paint
 from worldmodels.models.vae import CentredSigmoid, Grid
 from worldmodels.store.atomic import write_bytes
 from worldmodels.store.weights import Weights
@@ -25,10 +26,8 @@ def export_keras(vae: Weights, folder: Path) -> Path:
     try:
         import keras
     except ImportError as error:
-        raise WorldModelsError(
-            'This needs the keras extra: pip install ".[keras]" in the project\'s folder.'
-        ) from error
-    model, layers = checkpoints.vae_from(vae), keras.layers
+        raise missing_extra("keras") from error
+    model, layers = checkpoints.vae_from(vae).requires_grad_(False), keras.layers
     offset, scale = model.offset.numpy(), model.scale.numpy()
 
     states = keras.Input(model.state_shape)
@@ -39,9 +38,11 @@ def export_keras(vae: Weights, folder: Path) -> Path:
     )
     x = _translate(keras, model.encoder[:-1], x)
     last: Any = model.encoder[-1]
-    kernel, bias = last.weight.detach().numpy().T, last.bias.detach().numpy()
-    halves = zip(np.split(kernel, 2, 1), np.split(bias, 2), strict=True)
-    encoder = keras.Model(states, [_dense(keras, x, *half) for half in halves])
+    if isinstance(last, Locate):
+        encoder = keras.Model(states, _locate(keras, last, x))
+    else:
+        halves = zip(np.split(last.weight.numpy().T, 2, 1), last.bias.chunk(2), strict=True)
+        encoder = keras.Model(states, [_dense(keras, x, w, b.numpy()) for w, b in halves])
     # Lets latents from this encoder pair with the V that it came from, until it is trained on.
     encoder.name = f"encoder_{vae.identity}_{_identity(encoder)}"
 
@@ -89,6 +90,8 @@ def _translate(keras: Any, network: Any, x: Any) -> Any:
                 )
         elif isinstance(module, nn.Flatten):
             x = layers.Flatten()(layers.Permute((3, 1, 2))(x))  # torch flattens channels first
+        elif isinstance(module, Paint):
+            x = _paint(keras, module, x)
         elif isinstance(module, Grid):
             x = layers.Reshape((*module.size, -1))(x)
         elif isinstance(module, nn.PixelShuffle):
@@ -103,6 +106,40 @@ def _translate(keras: Any, network: Any, x: Any) -> Any:
             assert isinstance(module, nn.ReLU)
             x = layers.ReLU()(x)
     return x
+
+
+def _locate(keras: Any, module: Locate, maps: Any) -> list[Any]:
+    layers, ops, centres = keras.layers, keras.ops, module.centres.numpy()
+    maps = layers.Permute((2, 3, 1))(layers.Reshape((len(centres), module.keypoints, -1))(maps))
+    attention = ops.softmax(maps[:, :, 0])
+    parts = [_dense(keras, attention, centres, np.zeros(2))]
+    if maps.shape[2] > 1:
+        parts.append(ops.sum(maps[:, :, 1:] * ops.expand_dims(attention, 2), -1))
+    mean = layers.Flatten()(ops.concatenate(parts, -1))
+    return [mean, _constant(keras, mean, module.log_var.numpy())]
+
+
+def _paint(keras: Any, module: Paint, z: Any) -> Any:
+    layers, ops, count = keras.layers, keras.ops, module.keypoints
+    cells, cell = len(module.centres), module.cell.numpy()
+    # Each cell's offset from each keypoint is linear in z.
+    picks = np.eye(z.shape[1]).reshape(z.shape[1], count, -1)[:, None, :, :2]
+    kernel = np.tile(-picks / cell, (1, cells, 1, 1)).reshape(z.shape[1], -1)
+    bias = np.tile(module.centres.numpy()[:, None] / cell, (1, count, 1)).ravel()
+    offsets = layers.Reshape((cells, count, 2))(_dense(keras, z, kernel, bias))
+    blobs = ops.exp(ops.sum(ops.square(offsets), -1, keepdims=True) * -0.25)
+    shapes = layers.Reshape((cells, -1))(ops.concatenate([blobs, blobs * offsets], -1))
+    looks = module.features.weight.numpy().T * (1 - picks.sum((1, 2, 3)))[:, None]
+    features = layers.Reshape((3 * count, -1))(
+        _dense(keras, z, looks, module.features.bias.numpy())
+    )
+    background = _constant(keras, z, module.background.numpy().ravel())
+    grid = layers.Reshape((*module.size, -1))
+    return grid(layers.Flatten()(ops.matmul(shapes, features)) + background)
+
+
+def _constant(keras: Any, like: Any, values: np.ndarray) -> Any:
+    return _dense(keras, like, np.zeros((like.shape[1], len(values))), values)
 
 
 def wrap_encoder(encoder: Any) -> tuple[Callable[[np.ndarray], np.ndarray], tuple[int, ...], str]:

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from worldmodels.plots.learning_curve import draw_learning_curve
+from worldmodels.plots.canvas import save_figure
+from worldmodels.plots.learning_curve import learning_curve
 from worldmodels.progress import log
 from worldmodels.run_folder import RunFolder
 from worldmodels.stages.convert import convert
@@ -12,7 +13,9 @@ from worldmodels.stages.record import record
 from worldmodels.stages.train_es import train_es
 from worldmodels.stages.train_mem import train_mem
 from worldmodels.stages.train_vae import train_vae
+from worldmodels.stages.write_report import write_report
 from worldmodels.store.atomic import write_bytes
+from worldmodels.store.metrics import read_rows
 
 
 def check_changes(run: RunFolder) -> None:
@@ -23,7 +26,7 @@ def check_changes(run: RunFolder) -> None:
     if "general.seed" in run.changes and run.rollouts.exists():
         raise run.refusal("general.seed", "this run has begun")
     for key in run.changes:
-        if _finished(run) and not key.startswith("run."):
+        if _finished(run) and not key.startswith(("run.", "play.")):
             raise run.refusal(key, "this run is finished", ", raise run.rounds")
 
 
@@ -42,15 +45,18 @@ def run_rounds(run: RunFolder) -> dict[str, Any]:
             with run.timing(stage.__name__):
                 stage(run)
 
-    curve = run.path / "learning_curve.png"
-    draw_learning_curve(run.rounds_table, curve, config.es_training.horizon)
+    curve = learning_curve(read_rows(run.table("rounds")), config)
+    save_figure(run.path / "learning_curve.png", curve)
     result: dict[str, Any] = {"run_dir": str(run.path)}
     if config.general.game_name and config.run.eval_episodes:
         with run.timing("evaluate"):
-            animation = run.path / "agent.gif"
-            scores = evaluate(run, run.best_agent(), config.run.eval_episodes, animation=animation)
+            glimpse = run.path / "agent.gif"
+            scores = evaluate(run, run.best_agent(), config.run.eval_episodes, glimpse=glimpse)
         write_bytes(run.path / "evaluation.json", (json.dumps(scores, indent=2) + "\n").encode())
         result |= scores
+    if config.run.report:
+        with run.timing("report"):
+            result["report"] = str(write_report(run))
     return result
 
 

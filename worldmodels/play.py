@@ -18,10 +18,8 @@ from worldmodels.store.weights import Weights
 from worldmodels.task import Task
 from worldmodels.workers import Workers
 
-FILM_FRAMES = 500
-
 # Kept from job to job, because some simulators take seconds to start.
-_simulators: dict[tuple[str, bool], list[Simulator]] = {}
+_simulators: dict[tuple[str, bool, bool], list[Simulator]] = {}
 
 
 @dataclass(frozen=True)
@@ -36,26 +34,27 @@ class Play:
     noise: tuple[float, float] | None = None
     hold: int = 1
     stall_limit: int = 0
+    step_limit: int = 0
     keep_states: bool = False
-    film: bool = False  # the first episode comes back with raw observations as its states
+    film: int = 0  # the first episode comes back with up to this many pictures as its states
+    watched: bool = False  # those are the environment's own drawing, not its observations
     # Batches never depend on the number of workers, so neither does the rounding.
     batch: int = 8
     registration: Any = None
+
+    def part(self, first: int, count: int) -> "Play":
+        rows = slice(first, first + count)
+        controllers = None if self.controllers is None else self.controllers[rows]
+        part = replace(self, seeds=self.seeds[rows], controllers=controllers)
+        return replace(part, film=0, watched=False) if first else part
 
 
 def play(workers: Workers, request: Play) -> Iterator[list[Episode]]:
     """Batches of finished episodes, in the seeds' order."""
     # A script may have registered the environment in this process only.
     request = replace(request, registration=making.registration(request.general.game_name))
-
-    def jobs() -> Iterator[Play]:
-        for first in range(0, len(request.seeds), request.batch):
-            part = slice(first, first + request.batch)
-            controllers = None if request.controllers is None else request.controllers[part]
-            film = request.film and first == 0
-            yield replace(request, seeds=request.seeds[part], controllers=controllers, film=film)
-
-    return workers.map(_play_batch, jobs())
+    firsts = range(0, len(request.seeds), request.batch)
+    return workers.map(_play_batch, (request.part(first, request.batch) for first in firsts))
 
 
 def task_of(general: General) -> Task:
@@ -85,25 +84,31 @@ def close_simulators() -> None:
 
 def _play_batch(job: Play) -> list[Episode]:
     making.register(job.registration)
-    key = job.general.model_dump_json(), job.fast
+    key = job.general.model_dump_json(), job.fast, job.watched
     if key not in _simulators:
         close_simulators()
     held = _simulators.setdefault(key, [])
     while len(held) < len(job.seeds):
-        held.append(Simulator(job.general, fast=job.fast))
+        held.append(Simulator(job.general, fast=job.fast, watched=job.watched))
+    return play_here(held[: len(job.seeds)], job)
+
+
+def play_here(simulators: Sequence[Simulator], job: Play) -> list[Episode]:
+    """One batch, in this process."""
     film: list[np.ndarray] = []
 
     def shoot() -> None:
-        if len(film) < FILM_FRAMES:
-            film.append(held[0].picture())
+        if len(film) < job.film:
+            film.append(simulators[0].picture())
 
     with one_thread():
         episodes = rollout(
-            held[: len(job.seeds)],
-            _policy(job, held[0].task),
+            simulators,
+            _policy(job, simulators[0].task),
             job.seeds,
             keep_states=job.keep_states,
             stall_limit=job.stall_limit,
+            step_limit=job.step_limit,
             on_step=shoot if job.film else None,
         )
     if job.film:

@@ -21,10 +21,11 @@ def rollout(
     *,
     keep_states: bool = False,
     stall_limit: int = 0,
+    step_limit: int = 0,
     on_step: Callable[[], None] | None = None,
 ) -> list[Episode]:
     """One episode for each seed. After `stall_limit` decisions in a row with no positive reward,
-    an episode is cut short."""
+    or `step_limit` in all, an episode is cut short."""
     space = simulators[0].task.action_space
     latest = [sim.reset(seed) for sim, seed in zip(simulators, seeds, strict=True)]
     steps: list[list[tuple[np.ndarray, np.ndarray, float]]] = [[] for _ in seeds]
@@ -40,7 +41,9 @@ def rollout(
             latest[row], reward, ending = simulators[row].step(action)
             steps[row].append((seen, action, reward))
             stalled[row] = 0 if reward > 0 else stalled[row] + 1
-            if ending is None and 0 < stall_limit <= stalled[row]:
+            if ending is None and (
+                0 < stall_limit <= stalled[row] or len(steps[row]) == step_limit
+            ):
                 ending = Ending.CUT_SHORT
             if ending is not None:
                 states, actions, rewards = (np.array(x) for x in zip(*steps[row], strict=True))

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +15,10 @@ from worldmodels import checkpoints, seeding
 from worldmodels.config.loading import DEFAULT_PRESET, ConfigSource, load_config, validate
 from worldmodels.config.schema import Config, General
 from worldmodels.errors import WorldModelsError
-from worldmodels.explore import EXPLORERS
 from worldmodels.store import metrics, parts, weights
 from worldmodels.store.atomic import write_bytes
 from worldmodels.store.recording import Recording
+from worldmodels.store.tensorboard import TensorBoard
 from worldmodels.store.weights import Weights
 from worldmodels.workers import Workers
 
@@ -32,13 +32,15 @@ _RECORDED = {
     for key in ("env_kwargs", "crop_range", "observation_key", "action_repeat")
 } | {"general.game_name": "env_id", "general.render": "rendered", "general.state_shape": "shape"}
 _BAKED_IN = {
-    "vae": [f"vae_training.{key}" for key in ("latent_space_dim", "channels", "decoder")],
-    "memory": ["rnn_training.hidden_units", "rnn_training.n_gaussians"],
+    "vae": [
+        f"vae_training.{key}" for key in ("latent_space_dim", "channels", "decoder", "keypoints")
+    ],
+    "memory": [f"rnn_training.{key}" for key in ("hidden_units", "input_layers", "n_gaussians")],
 }
 _TRAINS_V = {
     f"vae_training.{key}"
     for key in ("batch_size", "steps_per_epoch", "learning_rate", "kl_weight", "kl_tolerance")
-}
+} | {"vae_training.highlight_weight"}
 
 
 @dataclass
@@ -51,6 +53,7 @@ class RunFolder:
     untrusted: bool = False
     workers: Workers = field(default_factory=lambda: Workers(1))
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    board: TensorBoard | None = None
 
     @classmethod
     def read(
@@ -174,9 +177,18 @@ class RunFolder:
     def best(self) -> Path:
         return self.path / AGENT_FILE
 
-    @property
-    def rounds_table(self) -> Path:
-        return self.file(self.config.es_training.logs_dir) / "rounds.csv"
+    def table(self, name: str) -> Path:
+        config = self.config
+        folders = {"vae": config.vae_training.logs_dir, "memory": config.rnn_training.logs_dir}
+        folder = (folders | {"timing": "logs"}).get(name, config.es_training.logs_dir)
+        return self.file(folder) / f"{name}.csv"
+
+    def log_rows(self, name: str, rows: Sequence[Mapping[str, object]], key: Sequence[str]) -> None:
+        """Add to a table of metrics. TensorBoard's step is the row's number in it."""
+        count = metrics.write_rows(self.table(name), rows, key)
+        if self.board is not None:
+            for step, row in enumerate(rows, count - len(rows) + 1):
+                self.board.add(name, step, row)
 
     def load(self, kind: str, path: Path | None = None) -> Weights:
         """The run's V, M or C, or the one at `path`."""
@@ -196,7 +208,7 @@ class RunFolder:
         """Times go into a file of their own, the only one that differs when a seed is repeated."""
         began = time.perf_counter()
         yield
-        path = self.path / "logs" / "timing.csv"
+        path = self.table("timing")
         row = {"n": len(metrics.read_rows(path)) + 1, "round": self.round, "stage": stage}
         metrics.write_rows(path, [row | {"seconds": round(time.perf_counter() - began, 2)}], ["n"])
 
@@ -207,28 +219,6 @@ def require(path: Path, command: str) -> Path:
             f"{path} does not exist. Run `wm {command}` first, or name another run folder with -d."
         )
     return path
-
-
-def find_agent(name: str | os.PathLike[str]) -> Weights:
-    """The best agent of a run folder, or an agent file."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        return weights.load(path, "agent")
-    if not (path / RUN_FILE).exists() and not (path / AGENT_FILE).exists():
-        raise WorldModelsError(f"{path} is neither a run folder nor an agent file.")
-    return RunFolder.read(path, None).best_agent()
-
-
-def find_player(name: str | os.PathLike[str]) -> str | Weights:
-    """An explorer's name as it is, or else a trained agent."""
-    name = os.fspath(name)
-    if name in EXPLORERS:
-        return name
-    if not Path(name).expanduser().exists():
-        raise WorldModelsError(
-            f"There is no agent {name!r}. Choose from {', '.join(EXPLORERS)}, or name a run folder."
-        )
-    return find_agent(name)
 
 
 def _read_run_file(folder: Path) -> RunFolder | None:

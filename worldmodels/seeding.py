@@ -9,6 +9,8 @@ import json
 
 import numpy as np
 
+from worldmodels.errors import WorldModelsError
+
 TEST_SEEDS = range(0, 1_000_000)
 VALIDATION_SEEDS = range(1_000_000, 2_000_000)
 TRAINING_SEEDS = range(2_000_000, 2**31)
@@ -26,6 +28,15 @@ def derive(*parts: object) -> int:
 
 def generator(*parts: object) -> np.random.Generator:
     return np.random.default_rng(derive(*parts))
+
+
+def unseen_seeds(first: int, count: int) -> range:
+    if count < 1 or first not in TEST_SEEDS or first + count - 1 not in TEST_SEEDS:
+        raise WorldModelsError(
+            f"This needs at least 1 episode, on seeds from 0 to {TEST_SEEDS[-1]:,}. "
+            "Higher seeds are kept for training and validation."
+        )
+    return range(first, first + count)
 
 
 def episode_seeds(pool: range, first: int, count: int, *stream: object) -> list[int]:

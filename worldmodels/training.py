@@ -16,7 +16,7 @@ from worldmodels.config.schema import Training, at_round
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
-from worldmodels.store import metrics, weights
+from worldmodels.store import weights
 from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.store.recording import Recording
 from worldmodels.store.weights import Weights, prefixed
@@ -85,14 +85,12 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
         # Saved first, because the first epoch replaces the checkpoint that it starts from.
         weights.save(state_path, trainer.state(job))
     history, to_beat = trainer.history, math.inf
-    # Only the settings have changed, so the checkpoint competes with what they make of it.
-    if (
-        saved is not None
-        and not ours
-        and saved.meta | lesson.meta | {"round": run.round} == saved.meta
-    ):
-        log.info(f"{lesson.kind}: training on from {lesson.checkpoint} with the new settings")
+    # The checkpoint competes on the same held-out episodes, or a few epochs in every round could
+    # add up to learning the others by heart. An M that was made for another V cannot compete.
+    if saved is not None and not ours and saved.meta.get("vae") == lesson.meta.get("vae"):
         to_beat = trainer.first_loss
+        if saved.meta | lesson.meta | {"round": run.round} == saved.meta:
+            log.info(f"{lesson.kind}: training on from {lesson.checkpoint} with the new settings")
     if len(history) > epochs:
         raise WorldModelsError(
             f"{lesson.checkpoint} has had {len(history)} epochs, so {lesson.section}.epochs "
@@ -109,7 +107,6 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
         publish()
         return {}
     steps = settings.steps_per_epoch or len(lesson.batches)
-    table = run.file(settings.logs_dir) / f"{lesson.kind}.csv"
     with bar(f"train {lesson.kind}", epochs * steps, "steps", len(history) * steps) as progress:
         while len(history) < epochs and trainer.epochs_since_best < settings.patience:
             figures = trainer.epoch(progress.update)
@@ -117,7 +114,7 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
             if trainer.epochs_since_best == 0 and figures["val_loss"] < to_beat:
                 publish()
             row = {"round": run.round, "job": job, "epoch": len(history), **figures}
-            metrics.write_rows(table, [row], key=("job", "epoch"))
+            run.log_rows(lesson.kind, [row], key=("job", "epoch"))
             for callback in lesson.callbacks:
                 callback.on_epoch_end(trainer.average, f"round{run.round}_epoch{len(history)}")
             weights.save(state_path, trainer.state(job))

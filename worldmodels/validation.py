@@ -51,9 +51,10 @@ def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[
     if dream_score is not None:
         line += f"; in {settings.horizon} steps, dream {dream_score:.1f} and real {real_score:.1f}"
     log.info(line)
-    if dream_score is not None and is_exploited(
+    exploited = dream_score is not None and is_exploited(
         dream_score, real_score, episodes, settings.horizon
-    ):
+    )
+    if exploited:
         log.warning(
             f"The controller is exploiting the dream: it expects {dream_score:.1f} and gets "
             f"{real_score:.1f}. More rounds usually cure that; if not, raise "
@@ -63,6 +64,7 @@ def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[
         "real_score": real_score,
         "return_mean": mean,
         "return_std": float(returns.std()),
+        "exploited": int(exploited),
         "best": int(mean >= record),
     }
 

@@ -14,20 +14,25 @@ B, T, Z, K, H = 2, 7, 5, 3, 11
 SPACES = [spaces.Box(-2, 3, (4,)), spaces.Discrete(6, start=-1), spaces.MultiDiscrete([2, 4])]
 
 
-def make(space=SPACES[0], k=K, seed=0):
+def make(space=SPACES[0], k=K, seed=0, layers=()):
     torch.manual_seed(seed)
     space.seed(seed)
     actions = np.array([np.ravel(space.sample()) for _ in range(B * T)]).reshape(B, T, -1)
     yes = torch.ones(B, T, dtype=torch.bool)
     z, rewards = torch.randn(B, T + 1, Z), torch.randn(B, T)
     batch = Batch(z, torch.tensor(actions).float(), rewards, rewards > 1, yes, yes)
-    return Memory(Z, ActionSpace.of(space), H, k), batch
+    return Memory(Z, ActionSpace.of(space), H, k, layers), batch
 
 
 @settings(max_examples=20)
-@given(st.sampled_from(SPACES), st.sampled_from([0, 1, K]), st.integers(0, 99))
-def test_one_step_at_a_time_equals_the_sequence_path(space, k, seed):
-    model, batch = make(space, k, seed)
+@given(
+    st.sampled_from(SPACES),
+    st.sampled_from([0, 1, K]),
+    st.integers(0, 99),
+    st.lists(st.integers(1, 9), max_size=2),
+)
+def test_one_step_at_a_time_equals_the_sequence_path(space, k, seed, layers):
+    model, batch = make(space, k, seed, layers)
     with torch.no_grad():
         for parameter in model.lstm.parameters():
             parameter *= 3
@@ -45,6 +50,19 @@ def test_the_loss_equals_torchs_mixture():
     oracle = MixtureSameFamily(Categorical(logits=logits), Normal(mean, log_std.exp()))
     expected = -oracle.log_prob(batch.z[:, 1:]).mean()
     torch.testing.assert_close(memory_losses(model, batch).nll, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("k", [0, 1, K])
+def test_open_loop_equals_feeding_the_means_back_by_hand(k):
+    model, batch = make(k=k, layers=[6])
+    fed = batch.z[:, :3]
+    for t in range(3, T + 1):
+        whole = model(fed, batch.actions[:, :t])
+        fed = torch.cat([fed, whole.z.summary()[0][:, -1:]], 1)
+    losses = memory_losses(model, batch, T - 3)
+    torch.testing.assert_close(losses.drift, (fed[:, 4:] - batch.z[:, 4:]).square().mean())
+    torch.testing.assert_close(losses.reward, (whole.reward - batch.rewards).square().mean())
+    torch.testing.assert_close(losses.nll, -whole.z.log_prob(batch.z[:, 1:])[:, :3].mean())
 
 
 def test_padding_adds_nothing():

@@ -35,3 +35,6 @@ def test_losses_against_independent_formulas():
     decoded = model.decode(mean + posterior.scale * noise)
     expected = ((decoded.float() - states) / 255).square().sum((1, 2, 3))
     torch.testing.assert_close(error, expected, rtol=0.01, atol=0)
+    bright = (decoded.float().clamp(min=127.5) - states.float().clamp(min=127.5)) / 255
+    expected += 3 * bright.square().sum((1, 2, 3))
+    torch.testing.assert_close(model.losses(states, noise, 3)[0], expected, rtol=0.01, atol=0)

@@ -121,17 +121,21 @@ class VaeTraining(Training):
     latent_space_dim: Width = 32
     channels: Annotated[int, Field(ge=1, le=256), _Number] = 16
     decoder: Literal["light", "paper"] = "light"
+    keypoints: Count = 0
     kl_weight: Amount = 0.2
     kl_tolerance: Amount = 0.0
+    highlight_weight: Amount = 0.0
     ckpt_path: Path = "vae.safetensors"
 
 
 class RnnTraining(Training):
     learning_rate: Rate = 2e-3
     sequence_len: Annotated[int, Field(ge=1, le=10_000), _Number] = 32
+    open_loop_steps: Count = 0
     terminal_prob: Share | None = None
     dataset_fraction: Annotated[float, Field(gt=0, le=1), _Number] = 1.0
     hidden_units: Width = 256
+    input_layers: Annotated[tuple[Width, ...], Field(max_length=8), BeforeValidator(_listed)] = ()
     n_gaussians: Annotated[int, Field(ge=0, le=100), _Number] = 5
     temperature: Amount = 1.0
     latent_noise: Amount = 1.0
@@ -179,6 +183,14 @@ class EsTraining(_Section):
 class Run(_Section):
     rounds: Size = 3
     eval_episodes: Count = 4
+    report: bool = True
+    tensorboard: bool = False
+
+
+class Playing(_Section):
+    keys: dict[str, Annotated[tuple[Real, ...], BeforeValidator(_listed)]] = Field(
+        default_factory=dict
+    )
 
 
 class Config(_Section):
@@ -190,6 +202,7 @@ class Config(_Section):
     rnn_training: RnnTraining = RnnTraining()
     es_training: EsTraining = EsTraining()
     run: Run = Run()
+    play: Playing = Playing()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -200,6 +213,22 @@ class Config(_Section):
             )
         if len(shape) == 1 and (self.general.crop_range or self.general.render):
             raise ValueError("general.crop_range and general.render need an image state_shape")
+        if len(shape) == 1 and self.vae_training.highlight_weight:
+            raise ValueError("vae_training.highlight_weight needs an image state_shape")
+        size, keypoints = self.vae_training.latent_space_dim, self.vae_training.keypoints
+        if keypoints and (len(shape) == 1 or self.vae_training.decoder != "light"):
+            raise ValueError('vae_training.keypoints needs images, and decoder = "light"')
+        if keypoints and (size % keypoints or size < 2 * keypoints):
+            raise ValueError(
+                f"vae_training.latent_space_dim = {size}: must be a multiple of "
+                f"vae_training.keypoints = {keypoints}, with at least 2 numbers for each"
+            )
+        rnn = self.rnn_training
+        if rnn.open_loop_steps >= rnn.sequence_len:
+            raise ValueError(
+                f"rnn_training.open_loop_steps = {rnn.open_loop_steps}: must be under "
+                f"rnn_training.sequence_len = {rnn.sequence_len}"
+            )
         es = self.es_training
         paths = [self.vae_training.ckpt_path, self.rnn_training.ckpt_path]
         if len({*paths, es.ckpt_path, es.mind_path}) < 4:

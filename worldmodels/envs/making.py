@@ -10,15 +10,17 @@ from typing import Any
 import gymnasium as gym
 
 from worldmodels.config.schema import General
+from worldmodels.envs.doom import Doom
 from worldmodels.envs.observation import CAR_RACING
-from worldmodels.errors import WorldModelsError
+from worldmodels.errors import WorldModelsError, missing_extra
 
 DEFAULT_STEP_LIMIT = 10_000
+DOOM = "Vizdoom"
 _MAYBE_ATARI = re.compile(r"ALE/.*|[A-Z][-\w]+-v[04]")
 
 
 def make_env(general: General, *, fast: bool = False, render: bool = False) -> gym.Env:
-    """The environment, always with a step limit. Only CarRacing has a `fast` path."""
+    """The environment, always with a step limit. CarRacing and Doom have a `fast` path."""
     name, kwargs = general.game_name, dict[str, Any](general.env_kwargs)
     if not name:
         raise WorldModelsError("This needs a simulator: set general.game_name.")
@@ -47,6 +49,10 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> g
             f"Cannot make the environment {name!r}: {type(error).__name__}: {error}"
         ) from error
     limit = general.max_episode_steps or own_limit or DEFAULT_STEP_LIMIT
+    if name.startswith(DOOM):
+        whole_decisions = limit % general.action_repeat == 0
+        env = Doom(env, general.action_repeat if fast and whole_decisions else 1)
+        limit //= env.repeat
     return gym.wrappers.TimeLimit(env, limit)
 
 
@@ -80,8 +86,15 @@ def _find(name: str) -> Any:
         if callable(factory := getattr(module, name, None)):
             return factory
     if name not in gym.registry:
-        _register_atari(name)
+        (_register_doom if name.startswith(DOOM) else _register_atari)(name)
     return gym.spec(name)
+
+
+def _register_doom(name: str) -> None:
+    try:
+        importlib.import_module("vizdoom.gymnasium_wrapper")
+    except ImportError as error:
+        raise missing_extra("doom", name) from error
 
 
 def _register_atari(name: str) -> None:

@@ -1,12 +1,14 @@
 """An environment as the pipeline sees it: states in, one decision for several steps."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
 from worldmodels.config.schema import General
+from worldmodels.envs.doom import Doom
 from worldmodels.envs.making import make_env
 from worldmodels.envs.observation import Preprocessor, pick
 from worldmodels.episode import Ending
@@ -15,7 +17,8 @@ from worldmodels.task import ActionSpace, Task, is_image
 
 
 class Simulator:
-    def __init__(self, general: General, *, fast: bool = False) -> None:
+    def __init__(self, general: General, *, fast: bool = False, watched: bool = False) -> None:
+        """If it is `watched`, its pictures are the environment's own drawing where it has one."""
         self.env = make_env(general, fast=fast, render=general.render)
         try:
             self.task = _describe(general, self.env)
@@ -25,9 +28,22 @@ class Simulator:
         if self.task.rendered and self.env.render_mode != "rgb_array":
             self.env.close()
             self.env = make_env(general, render=True)
+        elif watched and self.env.render_mode != "rgb_array" and _can_draw(self.env):
+            with suppress(WorldModelsError):  # a factory need not take render_mode
+                unwatched, self.env = self.env, make_env(general, render=True)
+                unwatched.close()
+        self._drawn = watched and self.env.render_mode == "rgb_array"
+        if watched and not self._drawn and len(general.state_shape) == 1:
+            self.env.close()
+            raise WorldModelsError(
+                f"{general.game_name} has no rgb_array render mode, so there is nothing to show."
+            )
+        self.on_frame: Callable[[], None] | None = None  # called after each environment step
         self._preprocess = Preprocessor(self.task)
         inner: Any = self.env.unwrapped
         self._draw = inner.frame if type(inner).__name__ == "FastCarRacing" else None
+        below = getattr(self.env, "env", None)
+        self._repeat = general.action_repeat // (below.repeat if isinstance(below, Doom) else 1)
         self.observation: Any = None  # the raw observation behind the latest state
 
     def reset(self, seed: int) -> np.ndarray:
@@ -37,9 +53,12 @@ class Simulator:
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, Ending | None]:
         """Repeat an action `[A]`: the next state, the summed reward, and the ending if any."""
         value, total = self.task.action_space.to_env(action), 0.0
-        for _ in range(self.task.action_repeat):
+        for _ in range(self._repeat):
             observation, reward, terminated, truncated, _ = self.env.step(value)
             total += float(reward)
+            if self.on_frame is not None and not terminated:
+                self.observation = observation
+                self.on_frame()
             if terminated or truncated:
                 break
         return self._look(observation), total, Ending.of(terminated, truncated)
@@ -52,13 +71,17 @@ class Simulator:
         self.observation = observation
         return self._preprocess(observation)
 
-    def picture(self) -> np.ndarray:
-        """The latest observation for people: uncropped, in colour, and at most 256 pixels high."""
-        height, width, _ = self._preprocess.frame(self.observation).shape
-        shrink = max(height / 256, 1)
+    def picture(self, max_height: int = 256) -> np.ndarray:
+        """The latest moment for people: uncropped and in colour."""
+        whole: dict[str, Any] = {"env_id": "", "crop_range": ""}
+        if self._drawn:
+            whole["pixel_range"] = None
+        task = self.task.model_copy(update=whole)
+        image = self.env.render() if self._drawn else self.observation
+        height, width, _ = Preprocessor(task).frame(image).shape
+        shrink = max(height / max_height, 1)
         shape = (round(height / shrink), round(width / shrink), 3)
-        whole = self.task.model_copy(update={"env_id": "", "crop_range": "", "state_shape": shape})
-        return Preprocessor(whole)(self.observation)
+        return Preprocessor(task.model_copy(update={"state_shape": shape}))(image)
 
     def close(self) -> None:
         self.env.close()
@@ -73,7 +96,7 @@ class Simulator:
 def vector_size_if_blind(general: General) -> int | None:
     """The observation's length, if the environment has neither an image nor a way to draw one."""
     with make_env(general) as env:
-        space, draws = env.observation_space, "rgb_array" in env.metadata.get("render_modes", ())
+        space, draws = env.observation_space, _can_draw(env)
     images = any(is_image(part.shape) for _, part in leaves(space))
     return None if images or draws else flat_size(space)
 
@@ -86,6 +109,16 @@ def leaves(space: gym.Space, path: str = "") -> Iterator[tuple[str, gym.Space]]:
             yield from leaves(part, f"{path}/{name}" if path else str(name))
     else:
         yield path, space
+
+
+def _can_draw(env: gym.Env) -> bool:
+    return "rgb_array" in env.metadata.get("render_modes", ())
+
+
+def _steps_per_second(env: gym.Env) -> float:
+    if hasattr(env.unwrapped, "ale"):  # its render_fps ignores the frames that it skips
+        return 60 / float(np.mean(getattr(env.unwrapped, "_frameskip", 1)))
+    return env.metadata.get("render_fps") or 30
 
 
 def _describe(general: General, env: gym.Env) -> Task:
@@ -103,7 +136,7 @@ def _describe(general: General, env: gym.Env) -> Task:
         rendered = general.render or not images
         if rendered:
             key = ""
-            if "rgb_array" not in env.metadata.get("render_modes", ()):
+            if not _can_draw(env):
                 raise WorldModelsError(
                     f"{general.game_name} shows no image and has no rgb_array render mode. To "
                     f"learn from its numbers, set general.state_shape = [{flat_size(chosen)}]."
@@ -121,7 +154,7 @@ def _describe(general: General, env: gym.Env) -> Task:
         env_kwargs=general.env_kwargs,
         action_space=ActionSpace.of(env.action_space),
         action_repeat=general.action_repeat,
-        steps_per_second=env.metadata.get("render_fps") or 30,
+        steps_per_second=_steps_per_second(env),
         observation_space=" ".join(str(space).split())[:500],
         state_shape=general.state_shape,
         crop_range=general.crop_range,

@@ -1,6 +1,8 @@
 """M: an LSTM that predicts the next latent, the reward, and whether the episode ends."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +43,12 @@ class Mixture(NamedTuple):
         mean, std = self.summary()
         return mean + math.sqrt(temperature) * std * normal
 
+    def average(self) -> Tensor:
+        """The mean, `[..., Z]`."""
+        if self.mean.shape[-2] == 1:
+            return self.mean.squeeze(-2)
+        return (self.logits.softmax(-2) * self.mean).sum(-2)
+
     def summary(self) -> tuple[Tensor, Tensor]:
         """The mean, and the components' mean deviation, `[..., Z]` each."""
         weights = self.logits.softmax(-2)
@@ -67,12 +75,21 @@ class Memory(nn.Module):
     reward_std: Tensor
 
     def __init__(
-        self, latent_dim: int, action_space: ActionSpace, hidden_units: int, n_gaussians: int
+        self,
+        latent_dim: int,
+        action_space: ActionSpace,
+        hidden_units: int,
+        n_gaussians: int,
+        input_layers: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.latent_dim, self.hidden_units, self.n_gaussians = latent_dim, hidden_units, n_gaussians
         self.codec = ActionCodec(action_space)
-        self.lstm = nn.LSTM(latent_dim + self.codec.n_features, hidden_units, batch_first=True)
+        inputs = latent_dim + self.codec.n_features
+        self.dense = nn.Sequential()
+        for before, after in pairwise([inputs, *input_layers]):
+            self.dense.extend([nn.Linear(before, after), nn.ReLU(inplace=True)])
+        self.lstm = nn.LSTM(inputs + sum(input_layers[-1:]), hidden_units, batch_first=True)
         # With the forget gate mostly open, early steps reach later ones before anything is learned.
         self.lstm.get_parameter("bias_ih_l0").data[hidden_units : 2 * hidden_units] += 1
         self.latent_head = nn.Linear(hidden_units, (3 * n_gaussians or 1) * latent_dim)
@@ -98,15 +115,32 @@ class Memory(nn.Module):
         zeros = self.skip.new_zeros(*batch, self.hidden_units)
         return State(zeros, zeros.clone())
 
+    def _inputs(self, z: Tensor, actions: Tensor) -> Tensor:
+        x = torch.cat([z, self.codec.features(actions)], -1)
+        return torch.cat([x, self.dense(x)], -1) if len(self.dense) else x
+
     def forward(self, z: Tensor, actions: Tensor) -> Prediction:
         """Predictions after each step of `[B, T, Z]` and `[B, T, A]`, from an empty memory."""
-        h, _ = self.lstm(torch.cat([z, self.codec.features(actions)], -1))
+        h, _ = self.lstm(self._inputs(z, actions))
         return self.predict(z, h)
+
+    def open_loop(self, z: Tensor, actions: Tensor) -> Prediction:
+        """As `forward`, with more actions than latents. M's own mean stands in for the rest."""
+        seen = z.shape[1]
+        watched, (h, c) = self.lstm(self._inputs(z, actions[:, :seen]))
+        latents, memories, state = [z], [watched], (h[0], c[0])
+        latest, weights = z[:, -1], list(self.lstm.parameters())
+        for action in actions[:, seen:].unbind(1):
+            latest = self._mixture(latest, state[0]).average()
+            state = torch.lstm_cell(self._inputs(latest, action), state, *weights)
+            latents.append(latest[:, None])
+            memories.append(state[0][:, None])
+        return self.predict(torch.cat(latents, 1), torch.cat(memories, 1))
 
     def step(self, z: Tensor, actions: Tensor, state: State) -> State:
         """Take in one latent `[..., Z]` and the action `[..., A]` that followed it."""
         lstm: Any = self.lstm
-        x = torch.cat([z, self.codec.features(actions)], -1).flatten(0, -2)
+        x = self._inputs(z, actions).flatten(0, -2)
         gates = torch.addmm(lstm.bias_ih_l0 + lstm.bias_hh_l0, x, lstm.weight_ih_l0.T)
         gates.addmm_(state.h.flatten(0, -2), lstm.weight_hh_l0.T)
         gates = gates.view(*z.shape[:-1], 4, -1)
@@ -118,12 +152,13 @@ class Memory(nn.Module):
 
     def predict(self, z: Tensor, h: Tensor) -> Prediction:
         """From the latent and the memory that has just taken it in."""
+        mixture, (reward, end) = self._mixture(z, h), self.outcome_head(h).unbind(-1)
+        return Prediction(mixture, reward * self.reward_std + self.reward_mean, end + END_PRIOR)
+
+    def _mixture(self, z: Tensor, h: Tensor) -> Mixture:
         head, carried = self.latent_head(h), (self.skip * z).unsqueeze(-2)
         if self.n_gaussians:
             logits, change, log_std = head.unflatten(-1, (3, self.n_gaussians, -1)).unbind(-3)
-            mixture = Mixture(logits, carried + change, log_std.clamp(min=MIN_LOG_STD))
-        else:
-            mean = carried + head.unsqueeze(-2)
-            mixture = Mixture(torch.zeros_like(mean), mean, torch.zeros_like(mean))
-        reward, end = self.outcome_head(h).unbind(-1)
-        return Prediction(mixture, reward * self.reward_std + self.reward_mean, end + END_PRIOR)
+            return Mixture(logits, carried + change, log_std.clamp(min=MIN_LOG_STD))
+        mean = carried + head.unsqueeze(-2)
+        return Mixture(torch.zeros_like(mean), mean, torch.zeros_like(mean))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from worldmodels.models.mdn_rnn import Memory
+from worldmodels.models.mdn_rnn import Memory, Mixture
 
 
 class Batch(NamedTuple):
@@ -25,15 +25,25 @@ class Losses(NamedTuple):
     nll: Tensor  # of the next latent, for each dimension
     reward: Tensor  # squared error, in variances of the reward
     termination: Tensor  # cross-entropy
+    drift: Tensor  # squared error of the latents that M predicts from its own, for each dimension
 
 
-def memory_losses(model: Memory, batch: Batch) -> Losses:
-    mixture, reward, end_logit = model(batch.z[:, :-1], batch.actions)
+def memory_losses(model: Memory, batch: Batch, open_loop_steps: int = 0) -> Losses:
+    """In the last `open_loop_steps`, M is fed its own mean, as it is in a dream."""
+    seen, targets = batch.actions.shape[1] - open_loop_steps, batch.z[:, 1:]
+    run = model.open_loop if open_loop_steps else model
+    mixture, reward, end_logit = run(batch.z[:, :seen], batch.actions)
+    drift = torch.zeros_like(reward[0, 0])
+    if open_loop_steps:
+        errors = mixture.average()[:, seen:] - targets[:, seen:]
+        drift = _mean(errors.square().mean(-1), batch.next_mask[:, seen:])
+        mixture = Mixture(*(part[:, :seen] for part in mixture))
     ended = binary_cross_entropy_with_logits(end_logit, batch.terminated.float(), reduction="none")
     return Losses(
-        _mean(-mixture.log_prob(batch.z[:, 1:]).mean(-1), batch.next_mask),
+        _mean(-mixture.log_prob(targets[:, :seen]).mean(-1), batch.next_mask[:, :seen]),
         _mean(((reward - batch.rewards) / model.reward_std).square(), batch.mask),
         _mean(ended, batch.mask),
+        drift,
     )
 
 

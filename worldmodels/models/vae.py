@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from worldmodels.models.keypoints import keypoint_networks, stray_loss
+
 DENSE_WIDTH = 256
 # A vector has few numbers, so unweighted its error would lose to the KL and z would be noise.
 VECTOR_ERROR_WEIGHT = 100
@@ -21,12 +23,21 @@ class VAE(nn.Module):
     scale: Tensor
 
     def __init__(
-        self, state_shape: Sequence[int], latent_dim: int, channels: int, decoder: str
+        self,
+        state_shape: Sequence[int],
+        latent_dim: int,
+        channels: int,
+        decoder: str,
+        keypoints: int = 0,
     ) -> None:
         super().__init__()
         self.state_shape, self.latent_dim = tuple(state_shape), latent_dim
-        self.pixels = len(state_shape) == 3
-        if self.pixels:
+        self.pixels, self.keypoints = len(state_shape) == 3, keypoints
+        if keypoints:
+            self.encoder, self.decoder = keypoint_networks(
+                self.state_shape, latent_dim, channels, keypoints
+            )
+        elif self.pixels:
             self.encoder = _conv_encoder(self.state_shape, latent_dim, channels)
             make = _paper_decoder if decoder == "paper" else _light_decoder
             self.decoder = make(self.state_shape, latent_dim, channels)
@@ -67,12 +78,22 @@ class VAE(nn.Module):
             return x * self.scale + self.offset
         return (x.permute(0, 2, 3, 1) * self.scale + self.offset).round().clamp(0, 255).byte()
 
-    def losses(self, states: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Summed squared error and KL of each state, `[B]` each, for standard `noise` `[B, Z]`."""
+    def losses(
+        self, states: Tensor, noise: Tensor, highlight_weight: float = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Summed squared error and KL of each state, `[B]` each, for standard `noise` `[B, Z]`.
+
+        The error in the brighter half of the scale is added again, times `highlight_weight`.
+        """
         x = self._normalise(states)
         mean, log_var = self._encode(x)
         reconstruction = self._decode(mean + (log_var / 2).exp() * noise)
         error = (reconstruction - x).square().sum(tuple(range(1, x.ndim)))
+        if highlight_weight:
+            missed = reconstruction.relu() - x.relu()
+            error = error + highlight_weight * missed.square().sum((1, 2, 3))
+        if self.keypoints:
+            error = error + stray_loss(x, mean, self.keypoints)
         return error if self.pixels else error * VECTOR_ERROR_WEIGHT, kl_divergence(mean, log_var)
 
 

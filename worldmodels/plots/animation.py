@@ -1,31 +1,82 @@
-"""Frames as a looping GIF."""
+"""Frames as a looping GIF or an MP4."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
-from worldmodels.store.atomic import write_bytes
+from worldmodels.errors import WorldModelsError
+from worldmodels.store.atomic import replacing, write_bytes
 
-MIN_HEIGHT = 256
+MIN_SIDE = 256
+LABEL_HEIGHT, GAP = 26, 8
+Frames = Sequence[np.ndarray] | np.ndarray  # uint8 [T, height, width, 3]
 
 
-def save_gif(path: Path, frames: np.ndarray, *, seconds: float) -> None:
-    """`frames` is uint8 `[T, height, width, 3]`, each shown for `seconds`."""
+def check_animation_path(path: Path) -> None:
+    if path.suffix.lower() not in (".gif", ".mp4") or path.is_dir():
+        raise WorldModelsError(f"An animation is a .gif or .mp4 file, which {path} is not.")
+
+
+def save_animation(path: Path, frames: Frames, *, seconds: float) -> None:
+    """Each frame is shown for `seconds`."""
+    (_save_mp4 if path.suffix.lower() == ".mp4" else _save_gif)(path, frames, seconds)
+
+
+def side_by_side(pictures: Frames, labels: Sequence[str]) -> np.ndarray:
+    """One frame of equal pictures in a row, each under its label."""
+    panels = [_enlarged(Image.fromarray(np.ascontiguousarray(picture))) for picture in pictures]
+    width, height = panels[0].size
+    step = max(width, MIN_SIDE) + GAP
+    canvas = Image.new("RGB", (len(panels) * step - GAP, height + LABEL_HEIGHT), "white")
+    font = ImageFont.load_default(18)
+    for place, (panel, label) in enumerate(zip(panels, labels, strict=True)):
+        middle = place * step + (step - GAP) // 2
+        canvas.paste(panel, (middle - width // 2, LABEL_HEIGHT))
+        ImageDraw.Draw(canvas).text((middle, LABEL_HEIGHT // 2), label, "black", font, anchor="mm")
+    return np.asarray(canvas)
+
+
+def _enlarged(image: Image.Image) -> Image.Image:
+    zoom = -(-MIN_SIDE // max(image.size))
+    return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+
+
+def _save_gif(path: Path, frames: Frames, seconds: float) -> None:
     # One palette for all frames: no flicker, and unchanged pixels cost nothing.
     sample = np.concatenate(frames[:: max(len(frames) // 32, 1)])
-    palette = Image.fromarray(sample).quantize(128, Image.Quantize.MAXCOVERAGE)
-    zoom = -(-MIN_HEIGHT // frames.shape[1])
+    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
     images = [
-        Image.fromarray(frame)
-        .quantize(palette=palette, dither=Image.Dither.NONE)
-        .resize((frame.shape[1] * zoom, frame.shape[0] * zoom), Image.Resampling.NEAREST)
+        _enlarged(Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE))
         for frame in frames
     ]
     output = io.BytesIO()
-    duration = max(round(seconds * 1000), 20)  # browsers slow anything faster right down
+    duration = max(round(seconds * 100), 2) * 10  # browsers slow anything faster right down
     images[0].save(
         output, "GIF", save_all=True, append_images=images[1:], duration=duration, loop=0
     )
     write_bytes(path, output.getvalue())
+
+
+def _save_mp4(path: Path, frames: Frames, seconds: float) -> None:
+    import imageio_ffmpeg
+
+    size = _enlarged(Image.fromarray(frames[0])).size
+    # H.264 needs even sides.
+    options = ["-f", "mp4", "-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-movflags", "faststart"]
+    with replacing(path) as temporary:
+        temporary.touch()  # a folder that cannot be written is clearer here than from ffmpeg
+        writer = imageio_ffmpeg.write_frames(
+            str(temporary), size, fps=1 / seconds, quality=7, macro_block_size=1,
+            output_params=options, ffmpeg_log_level="error",
+        )  # fmt: skip
+        writer.send(None)
+        for frame in frames:
+            writer.send(_enlarged(Image.fromarray(frame)).tobytes())
+        writer.close()
+        # The library ignores ffmpeg's exit status, and the index is what ffmpeg writes last.
+        with temporary.open("rb") as written:
+            if b"moov" not in written.read(256):
+                raise OSError("ffmpeg did not finish the file")

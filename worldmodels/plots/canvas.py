@@ -33,7 +33,7 @@ def grid(cells: np.ndarray, rows: Sequence[str], columns: Sequence[str], title: 
     padded = np.pad(cells, [(0, 0), (0, 0), (0, GAP), (0, GAP), (0, 0)], constant_values=255)
     height, width = padded.shape[2:4]
     mosaic = padded.swapaxes(1, 2).reshape(len(cells) * height, -1, 3)
-    inches = np.array(mosaic.shape[1::-1]) / max(height, width)
+    inches = np.array(mosaic.shape[1::-1]) / min(max(height, width), 2.5 * height)
     left, top = 1.6, 0.75
     size = np.array([max(inches[0] + left + 0.1, 7), inches[1] + top + 0.1])
     figure = Figure(figsize=(size[0], size[1]))
@@ -47,8 +47,12 @@ def grid(cells: np.ndarray, rows: Sequence[str], columns: Sequence[str], title: 
     return figure
 
 
-def save_figure(path: Path, figure: Figure) -> Path:
+def png_of(figure: Figure) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=100, pil_kwargs={"compress_level": 3})
-    write_bytes(path, image.getvalue())
+    return image.getvalue()
+
+
+def save_figure(path: Path, figure: Figure) -> Path:
+    write_bytes(path, png_of(figure))
     return path

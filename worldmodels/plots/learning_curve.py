@@ -1,19 +1,39 @@
 """How the agent improved from round to round."""
 
-from pathlib import Path
+import csv
+from collections.abc import Mapping, Sequence
+from importlib import resources
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from worldmodels.plots.canvas import save_figure
-from worldmodels.store.metrics import read_rows
+from worldmodels.config.schema import Config
+from worldmodels.store.metrics import column
+
+# What the literature calls our environments, and the works to mark on their curves.
+_TASKS = {"CarRacing-v3": "CarRacing-v0", "VizdoomTakeCover-v1": "TakeCover"}
+_MARKED = (
+    "World Models (Ha and Schmidhuber 2018)",
+    "World Models (temperature 1.15)",
+    "AttentionAgent (Tang et al. 2020)",
+)
 
 
-def draw_learning_curve(table: Path, path: Path, horizon: int) -> None:
-    rows = read_rows(table)
+def published_scores(env_id: str) -> dict[str, float]:
+    table = resources.files("worldmodels.third_party") / "published_results.csv"
+    rows = csv.DictReader(table.read_text(encoding="utf-8").splitlines())
+    return {
+        row["work"]: float(row["mean"])
+        for row in rows
+        if row["task"] == _TASKS.get(env_id) and row["work"] in _MARKED
+    }
+
+
+def learning_curve(rows: Sequence[Mapping[str, str]], config: Config) -> Figure:
+    """From the rows of rounds.csv."""
     rounds, mean, std, dream, real = (
-        np.array([float(row.get(name) or "nan") for row in rows])
+        column(rows, name)
         for name in ("round", "return_mean", "return_std", "dream_score", "real_score")
     )
     figure = Figure(figsize=(10, 4), layout="constrained")
@@ -24,13 +44,17 @@ def draw_learning_curve(table: Path, path: Path, horizon: int) -> None:
         left.plot(
             rounds[best], mean[best], "*", markersize=16, zorder=3, label=f"best: {mean[best]:.1f}"
         )
+    published = published_scores(config.general.game_name).items()
+    for (work, score), style in zip(published, ("--", ":"), strict=False):
+        left.axhline(score, color="dimgrey", linestyle=style, label=f"{work}: {score:g}")
     left.set(title="Real validation episodes", ylabel="return")
     right.plot(rounds, real, marker="o", label="real")
     right.plot(rounds, dream, marker="o", label="dream")
+    horizon = config.es_training.horizon
     right.set(title="What the dream promised", ylabel=f"return over {horizon} steps")
     for axes in (left, right):
         axes.set_xlabel("round")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right", framealpha=0.6)
-    save_figure(path, figure)
+        axes.legend(loc="lower right", framealpha=0.6, fontsize="small")
+    return figure

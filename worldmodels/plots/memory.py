@@ -10,9 +10,10 @@ import torch
 from matplotlib.figure import Figure
 
 from worldmodels import checkpoints, seeding
-from worldmodels.dream import Dream, starts_at
+from worldmodels.dreaming import Dream, starts_at
 from worldmodels.errors import WorldModelsError
 from worldmodels.models.mdn_rnn import Memory
+from worldmodels.models.vae import VAE
 from worldmodels.plots.canvas import as_pictures, grid, save_figure
 from worldmodels.store import weights
 from worldmodels.store.recording import PathLike, Recording, open_all
@@ -58,53 +59,58 @@ class MemoryVisualization:
                 saved.origin, saved.meta["vae"], self._vae_weights, "wm train-mem"
             )
             model = checkpoints.memory_from(saved)
-        return save_figure(self._folder / f"{name}.png", self._figure(model, name))
-
-    def _figure(self, memory: Memory, name: str) -> Figure:
-        rows, labels = [], []
         with open_all([self._latents], latent=True) as (file,):
             checkpoints.check_latents(file, self._vae_weights)
-            for index in self._choose(file):
-                first, end = file.span(index)
-                spare = max(end - first - 1 - int(self._offsets[-1]), 0)
-                start = first + max(min(self._warm_up, spare), spare // 3)
-                shown = [start + int(offset) for offset in self._offsets if start + offset < end]
-                dreamt = imagine(memory, file, start, shown[-1], self._warm_up, self._temperature)
-                for states in (
-                    self._real(file, index, shown),
-                    self._decode(dreamt[np.subtract(shown, start)]),
-                ):
-                    pictures = as_pictures(states, self._vae)
-                    blank = [(0, len(self._offsets) - len(shown)), (0, 0), (0, 0), (0, 0)]
-                    rows.append(np.pad(pictures, blank, constant_values=255))
-                labels += [f"episode {index}, real\nt = {start - first}", "dream"]
-        columns = ["start", *(f"t + {offset}" for offset in self._offsets[1:])]
-        return grid(np.stack(rows), labels, columns, f"M under the recorded actions: {name}")
+            figure = rollout_figure(
+                self._vae, model, file, self._episodes or range(len(file)), self._count,
+                self._offsets, self._warm_up, self._temperature, name,
+            )  # fmt: skip
+        return save_figure(self._folder / f"{name}.png", figure)
 
-    def _choose(self, file: Recording) -> list[int]:
-        """The newest episodes that fill a row, then the longest of the others."""
-        if not len(file):
-            raise WorldModelsError(f"{file.path} has no episodes to draw.")
-        full = self._warm_up + self._offsets[-1] + 1
-        ranked = sorted(
-            self._episodes or range(len(file)), key=lambda i: (min(file.lengths[i], full), i)
-        )
-        return sorted(ranked[-self._count :])
 
-    def _real(self, file: Recording, index: int, rows: list[int]) -> np.ndarray:
-        path = file.path.parent / str(file.header.meta.get("recording", ""))
-        with suppress(WorldModelsError), Recording(path) as frames:
-            same = (
-                index < len(frames)
-                and frames.compute_digest(index) == file.columns["source"][index]
-            )
-            if same and frames.span(index) == file.span(index):
-                return frames.as_inputs(np.concatenate([frames.states(r, r + 1) for r in rows]))
-        return self._decode(np.concatenate([file.states(row, row + 1)[:, 0] for row in rows]))
+def rollout_figure(
+    vae: VAE,
+    memory: Memory,
+    file: Recording,
+    episodes: Sequence[int],
+    count: int,
+    offsets: np.ndarray,
+    warm_up: int,
+    temperature: float,
+    name: str,
+) -> Figure:
+    """Draws `count` of the `episodes`: the newest that fill a row, then the longest others."""
+    if not len(file):
+        raise WorldModelsError(f"{file.path} has no episodes to draw.")
+    ranked = sorted(episodes, key=lambda i: (min(file.lengths[i], warm_up + offsets[-1] + 1), i))
+    rows, labels = [], []
+    for index in sorted(ranked[-count:]):
+        first, end = file.span(index)
+        spare = max(end - first - 1 - int(offsets[-1]), 0)
+        start = first + max(min(warm_up, spare), spare // 3)
+        shown = [start + int(offset) for offset in offsets if start + offset < end]
+        dreamt = imagine(memory, file, start, shown[-1], warm_up, temperature)
+        real = _real(vae, file, index, shown)
+        for states in real, _decode(vae, dreamt[np.subtract(shown, start)]):
+            blank = [(0, len(offsets) - len(shown)), (0, 0), (0, 0), (0, 0)]
+            rows.append(np.pad(as_pictures(states, vae), blank, constant_values=255))
+        labels += [f"episode {index}, real\nt = {start - first}", "dream"]
+    columns = ["start", *(f"t + {offset}" for offset in offsets[1:])]
+    return grid(np.stack(rows), labels, columns, f"M under the recorded actions: {name}")
 
-    @torch.no_grad()
-    def _decode(self, z: np.ndarray) -> np.ndarray:
-        return self._vae.decode(torch.from_numpy(z).float()).numpy()
+
+def _real(vae: VAE, file: Recording, index: int, rows: list[int]) -> np.ndarray:
+    path = file.path.parent / str(file.header.meta.get("recording", ""))
+    with suppress(WorldModelsError), Recording(path) as frames:
+        same = index < len(frames) and frames.compute_digest(index) == file.columns["source"][index]
+        if same and frames.span(index) == file.span(index):
+            return frames.as_inputs(np.concatenate([frames.states(r, r + 1) for r in rows]))
+    return _decode(vae, np.concatenate([file.states(row, row + 1)[:, 0] for row in rows]))
+
+
+@torch.no_grad()
+def _decode(vae: VAE, z: np.ndarray) -> np.ndarray:
+    return vae.decode(torch.from_numpy(z).float()).numpy()
 
 
 def imagine(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 
 from worldmodels.models.vae import VAE
 from worldmodels.plots.canvas import as_pictures, grid, save_figure
@@ -13,10 +14,13 @@ class Reconstructions:
     def __init__(self, states: np.ndarray, folder: Path) -> None:
         self._states, self._folder = states[:10], folder
 
-    @torch.no_grad()
     def on_epoch_end(self, model: VAE, name: str) -> Path:
-        z, _ = model.encode(torch.from_numpy(self._states).to(model.scale.device))
-        pairs = self._states, model.decode(z).cpu().numpy()
-        cells = np.stack([as_pictures(states, model) for states in pairs])
-        figure = grid(cells, ["real", "reconstructed"], [], f"V on held-out states: {name}")
+        figure = reconstruction_figure(model, self._states, name)
         return save_figure(self._folder / f"{name}.png", figure)
+
+
+@torch.no_grad()
+def reconstruction_figure(vae: VAE, states: np.ndarray, name: str) -> Figure:
+    z, _ = vae.encode(torch.from_numpy(states).to(vae.scale.device))
+    cells = np.stack([as_pictures(row, vae) for row in (states, vae.decode(z).cpu().numpy())])
+    return grid(cells, ["real", "reconstructed"], [], f"V on held-out states: {name}")

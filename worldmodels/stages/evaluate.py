@@ -1,5 +1,7 @@
 """Scores an agent on the stock environment."""
 
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,13 @@ import numpy as np
 from worldmodels import seeding
 from worldmodels.errors import WorldModelsError
 from worldmodels.play import Play, check_agent_fits, play, task_of
-from worldmodels.plots.animation import save_gif
-from worldmodels.progress import bar
+from worldmodels.plots.animation import check_animation_path, save_animation
+from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.weights import Weights
+
+VIDEO_FRAMES = 2000
+GLIMPSE_FRAMES = 500
 
 
 def evaluate(
@@ -19,36 +24,50 @@ def evaluate(
     agent: Weights | str,
     episodes: int,
     first_seed: int = 0,
-    animation: Path | None = None,
+    *,
+    video: Path | None = None,
+    glimpse: Path | None = None,
+    render: bool = False,
 ) -> dict[str, Any]:
-    seeds = list(range(first_seed, first_seed + max(min(episodes, 10**6 + 1), 0)))
-    if not seeds or seeds[0] not in seeding.TEST_SEEDS or seeds[-1] not in seeding.TEST_SEEDS:
-        raise WorldModelsError(
-            f"Evaluation needs at least 1 episode, on seeds from 0 to {seeding.TEST_SEEDS[-1]:,}. "
-            "Higher seeds are kept for training and validation."
-        )
+    """A `video` is of the environment's own drawing. A `glimpse` is cheaper: the observations."""
+    seeds = seeding.unseen_seeds(first_seed, episodes)
     task = task_of(run.env)
     if isinstance(agent, Weights):
         check_agent_fits(agent, task)
-    film = animation is not None and len(task.state_shape) == 3
+    # One at a time, so that a loop around `load_agent` gets exactly these returns.
+    request, film = Play(run.env, agent, seeds, batch=1), video
+    if video is not None:
+        check_animation_path(video)
+        request = replace(request, film=VIDEO_FRAMES, watched=True)
+    elif glimpse is not None and len(task.state_shape) == 3:
+        request, film = replace(request, film=GLIMPSE_FRAMES), glimpse
     returns: list[float] = []
-    with bar("evaluate", episodes, "episodes") as progress:
-        # One at a time, so that a loop around `load_agent` gets exactly these returns.
-        for (episode,) in play(run.workers, Play(run.env, agent, seeds, film=film, batch=1)):
-            if animation is not None and film and not returns:
-                save_gif(
-                    animation, episode.states, seconds=task.action_repeat / task.steps_per_second
-                )
+    with ExitStack() as stack:
+        if render:
+            from worldmodels.screen.watch import watch
+            from worldmodels.screen.window import Window
+
+            batches = watch(stack.enter_context(Window("Use --video instead.")), request)
+        else:
+            batches = play(run.workers, request)
+        progress = stack.enter_context(bar("evaluate", episodes, "episodes"))
+        for (episode,) in batches:
+            if film is not None and not returns:
+                seconds = task.action_repeat / task.steps_per_second
+                save_animation(film, episode.states, seconds=seconds)
+                log.info(f"The first episode is in {film}")
             returns.append(float(episode.rewards.sum()))
             progress.set_postfix(mean=np.mean(returns), refresh=False)
             progress.update()
+    if not returns:
+        raise WorldModelsError("The window was closed before an episode ended: there is no score.")
     return {
         "env_id": task.env_id,
-        "episodes": episodes,
+        "episodes": len(returns),
         "mean": float(np.mean(returns)),
         "std": float(np.std(returns)),
         "returns": returns,
-        "seeds": seeds,
+        "seeds": list(seeds[: len(returns)]),
         "max_episode_steps": run.env.max_episode_steps,
         "agent": agent if isinstance(agent, str) else agent.identity,
     }

@@ -8,10 +8,11 @@ from worldmodels import seeding
 from worldmodels.config.schema import at_round
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
+from worldmodels.finding import find_player
 from worldmodels.inspection import CONSTANT_WARNING, is_constant
 from worldmodels.play import Play, check_agent_fits, play, task_of
 from worldmodels.progress import bar, log
-from worldmodels.run_folder import RunFolder, find_player
+from worldmodels.run_folder import RunFolder
 from worldmodels.store.recording import Recording
 from worldmodels.store.weights import Weights
 from worldmodels.store.writer import EpisodeWriter

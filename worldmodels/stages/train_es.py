@@ -11,7 +11,7 @@ import torch
 
 from worldmodels import checkpoints, seeding
 from worldmodels.config.schema import at_round
-from worldmodels.dream import Starts, random_moments, starts_at
+from worldmodels.dreaming import Starts, random_moments, starts_at
 from worldmodels.errors import WorldModelsError
 from worldmodels.evolution import Search, Subspace
 from worldmodels.fitness import REVIEW_EVERY, DreamFitness, Fitness, real_fitness
@@ -20,7 +20,7 @@ from worldmodels.models.mdn_rnn import Memory
 from worldmodels.play import task_of
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder, require
-from worldmodels.store import metrics, weights
+from worldmodels.store import weights
 from worldmodels.store.recording import Recording, open_all
 from worldmodels.store.weights import Weights
 from worldmodels.store.writer import settle
@@ -84,7 +84,7 @@ def train_es(
     figures = validate(run, checkpoints.bundle(vae, memory, result), score)
     row = {"round": run.round, "job": job, "world": settings.world, "dream_score": score}
     row["env_steps"] = transitions * task.action_repeat
-    metrics.write_rows(run.rounds_table, [row | figures], key=["job"])
+    run.log_rows("rounds", [row | figures], key=["job"])
     run.evolved = True
     run.save()
     return run.controller
@@ -163,8 +163,7 @@ def _evolve(run: RunFolder, state: Weights, space: Subspace, fitness: Fitness) -
     rows: list[dict[str, object]] = []
 
     def save() -> None:
-        table = run.file(settings.logs_dir) / "controller.csv"
-        metrics.write_rows(table, rows, key=("job", "generation"))
+        run.log_rows("controller", rows, key=("job", "generation"))
         rows.clear()
         history = np.array(search.history).reshape(-1, settings.popsize)
         saved = replace(state, arrays=state.arrays | {"fitness": history})

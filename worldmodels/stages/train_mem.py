@@ -57,7 +57,7 @@ def train_mem(
             "action_space": _action_space(run, files).model_dump(mode="json"),
             "hidden_units": settings.hidden_units,
             "n_gaussians": settings.n_gaussians,
-        }
+        } | settings.model_dump(mode="json", include={"input_layers"}, exclude_defaults=True)
         meta = {
             "model": sizes,
             "vae": _vae_identity(files, vae),
@@ -90,7 +90,8 @@ def train_mem(
             model.rescale_rewards(*_reward_units(files, settings), keep_predictions=not untrained)
 
         def loss(model: Memory, batch: Sequences, rng: np.random.Generator) -> Tensor:
-            return _total(memory_losses(model, _draw(batch, settings, rng, run.device)), settings)
+            drawn = _draw(batch, settings, rng, run.device)
+            return _total(memory_losses(model, drawn, settings.open_loop_steps), settings)
 
         lesson = Lesson(
             kind="memory",
@@ -196,7 +197,7 @@ def _draw(
 
 def _total(losses: Losses, settings: RnnTraining) -> Tensor:
     outcomes = settings.reward_weight * losses.reward
-    return losses.nll + outcomes + settings.termination_weight * losses.termination
+    return losses.nll + outcomes + settings.termination_weight * losses.termination + losses.drift
 
 
 @torch.no_grad()
@@ -204,16 +205,16 @@ def _validate(model: Memory, held_out: list[Sequences], settings: RnnTraining) -
     rng, rows = seeding.generator("validate"), []
     for sequences in held_out:
         batch = _draw(sequences, settings, rng, model.skip.device)
-        losses = memory_losses(model, batch)
+        losses = memory_losses(model, batch, settings.open_loop_steps)
         shuffled, taken = batch.actions.clone(), batch.actions[batch.mask]
         shuffled[batch.mask] = taken[torch.from_numpy(rng.permutation(len(taken)))]
         baselines = (
             repeat_last_nll(batch, fit_spread=model.n_gaussians > 0),
-            memory_losses(model, batch._replace(actions=shuffled)).nll,
+            memory_losses(model, batch._replace(actions=shuffled), settings.open_loop_steps).nll,
         )
         rows.append(torch.stack([_total(losses, settings), *losses, *baselines]).tolist())
     means = np.average(rows, 0, [sequences.mask.sum() for sequences in held_out])
-    names = ["val_loss", "val_nll", "val_reward", "val_termination"]
+    names = ["val_loss", "val_nll", "val_reward", "val_termination", "val_drift"]
     names += ["nll_repeat_last", "nll_shuffled_actions"]
     return dict(zip(names, means.tolist(), strict=True))
 

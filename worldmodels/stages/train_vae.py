@@ -56,6 +56,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         pictures = Reconstructions(next(held_out.epoch(0)), run.file(settings.logs_dir) / "vae")
         sizes = {"state_shape": list(shape), "latent_dim": settings.latent_space_dim}
         sizes |= {"channels": settings.channels, "decoder": settings.decoder}
+        sizes |= settings.model_dump(include={"keypoints"}, exclude_defaults=True)
         lesson = Lesson(
             kind="vae",
             section="vae_training",
@@ -90,7 +91,7 @@ def _losses(
     """error + kl_weight * max(KL, kl_tolerance * Z), the error and the KL, `[B]` each."""
     device = model.scale.device
     noise = normal_like((len(batch), model.latent_dim), rng, device)
-    error, kl = model.losses(torch.from_numpy(batch).to(device), noise)
+    error, kl = model.losses(torch.from_numpy(batch).to(device), noise, settings.highlight_weight)
     free = settings.kl_tolerance * model.latent_dim
     return error + settings.kl_weight * kl.clamp(min=free), error, kl
 

@@ -3,7 +3,10 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from worldmodels.store.atomic import write_bytes
 
@@ -15,8 +18,18 @@ def read_rows(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def write_rows(path: Path, rows: Sequence[Mapping[str, object]], key: Sequence[str]) -> None:
-    """Add rows. One with the `key` of an earlier row replaces it, so repeated work adds nothing."""
+def column(rows: Sequence[Mapping[str, str]], name: str) -> np.ndarray:
+    """As numbers, with NaN where there is none."""
+    values = np.full(len(rows), np.nan)
+    for index, row in enumerate(rows):
+        with suppress(ValueError):
+            values[index] = float(row.get(name) or "nan")
+    return values
+
+
+def write_rows(path: Path, rows: Sequence[Mapping[str, object]], key: Sequence[str]) -> int:
+    """Add rows, and return how many the file has. One with the `key` of an earlier row replaces
+    it, so repeated work adds nothing."""
     table: dict[tuple[str, ...], dict[str, str]] = {}
     for row in (*read_rows(path), *rows):
         text = {name: _text(value) for name, value in row.items() if name is not None}
@@ -27,6 +40,7 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, object]], key: Sequence[s
     writer.writeheader()
     writer.writerows(table.values())
     write_bytes(path, output.getvalue().encode())
+    return len(table)
 
 
 def _text(value: object) -> str:

@@ -23,6 +23,11 @@ class Starts(NamedTuple):
     c: Tensor  # [B, H]
     surprises: Tensor  # [B, T, Z], M's errors on what really came next, in its own deviations
 
+    @classmethod
+    def plain(cls, z: Tensor, state: State) -> "Starts":
+        """With no recorded future."""
+        return cls(z, *state, z[:, None][:, :0])
+
     def take(self, rows: np.ndarray) -> "Starts":
         return Starts(*(part[torch.from_numpy(rows)] for part in self))
 
@@ -35,9 +40,7 @@ class Dream:
     """
 
     def __init__(self, memory: Memory, temperature: float, sampling: str = "blend") -> None:
-        self.memory, self._sampling = memory, sampling
-        # A plain linear head has no distribution to draw from.
-        self._temperature = temperature if memory.n_gaussians else 0.0
+        self.memory, self.temperature, self._sampling = memory, temperature, sampling
 
     def reset(self, starts: Starts, rng: np.random.Generator, copies: int = 1) -> Tensor:
         """The first latents, `[copies, B, Z]`."""
@@ -45,6 +48,12 @@ class Dream:
         self._surprises = list(starts.surprises.unbind(1))
         self.state, self._rng = State(h, c), rng
         return self.z
+
+    def restart(self, rows: Tensor, starts: Starts) -> None:
+        """Take these starts where the mask `rows` `[B]` is set, and dream on elsewhere."""
+        pairs = zip(starts[:3], (self.z, *self.state), strict=True)
+        self.z, h, c = (torch.where(rows[:, None], new, old) for new, old in pairs)
+        self.state = State(h, c)
 
     @torch.inference_mode()
     def step(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,11 +65,13 @@ class Dream:
         if self._surprises:
             recorded = self._surprises.pop(0)
             normal = torch.where(recorded.isnan(), normal, recorded)
+        # A plain linear head has no distribution to draw from.
+        temperature = self.temperature if self.memory.n_gaussians else 0.0
         if self._sampling != "mixture":
-            self.z = mixture.blend(self._temperature, normal)
+            self.z = mixture.blend(temperature, normal)
         else:
             uniform = self._shared(self._rng.random(shape, np.float32))
-            self.z = mixture.sample(self._temperature, normal, uniform)
+            self.z = mixture.sample(temperature, normal, uniform)
         return self.z, reward, end_logit.sigmoid()
 
     def _shared(self, noise: np.ndarray) -> Tensor:

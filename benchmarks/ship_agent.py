@@ -1,0 +1,34 @@
+"""Copies a run's best agent into data/pretrained, with a few episodes for dreams to start from."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from worldmodels.run_folder import AGENT_FILE, RUN_FILE, RunFolder
+from worldmodels.store.writer import EpisodeWriter
+from worldmodels.world_model import WorldModel
+
+STEPS = 2500
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("name")
+    options = parser.parse_args()
+    target = Path(__file__).parent.parent / "data" / "pretrained" / options.name
+    shutil.rmtree(target, ignore_errors=True)
+    target.mkdir()
+    for name in RUN_FILE, AGENT_FILE:
+        shutil.copy(options.run / name, target)
+    with WorldModel(RunFolder.read(options.run, None)).latents() as (file, held_out):
+        newest = held_out[::-1]
+        count = int((file.lengths[newest].cumsum() < STEPS).sum()) + 1
+        with EpisodeWriter(target / "latents.h5", file.header.meta, latent=True) as writer:
+            writer.add([file.episode(index) for index in newest[:count]])
+    for lock in target.glob(".*.lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Trained agents, each a small run folder."""

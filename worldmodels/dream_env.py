@@ -1,0 +1,157 @@
+"""`worldmodels/Dream-v0`: a trained world model as a Gymnasium environment."""
+
+import os
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from worldmodels.dream_episodes import DreamEpisodes
+from worldmodels.errors import WorldModelsError
+from worldmodels.finding import find_run
+from worldmodels.play import close_simulators
+from worldmodels.plots.canvas import as_pictures
+from worldmodels.task import ActionSpace
+from worldmodels.world_model import WorldModel
+
+OBSERVATIONS = ("latent", "latent+memory", "pixels")
+
+
+class _Dreaming:
+    """What one environment and a batch of them have in common."""
+
+    def __init__(
+        self,
+        run: str | os.PathLike[str] = "carracing",
+        temperature: float | None = None,
+        observation: str = "latent",
+        start: str = "opening",
+        horizon: int | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        if observation not in OBSERVATIONS:
+            raise WorldModelsError(f"observation is one of {OBSERVATIONS}, not {observation!r}.")
+        if horizon is not None and horizon < 1:
+            raise WorldModelsError(f"horizon must be at least 1, not {horizon}.")
+        if render_mode not in (None, "rgb_array"):
+            raise WorldModelsError(f'render_mode is "rgb_array" or None, not {render_mode!r}.')
+        try:
+            self.model = model = WorldModel(find_run(run))
+            self.episodes = DreamEpisodes(model, temperature, start)
+            fps = 1 / model.seconds_per_step
+        finally:
+            close_simulators()
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
+        self.horizon, self.render_mode = horizon or self.episodes.usual_length, render_mode
+        self._observation, self._actions = observation, model.memory.codec.space
+        self.action_space = _gym_space(self._actions)
+        self.episodes.reset(1, np.random.default_rng(0))
+        (example,) = self.observe()
+        most = np.finfo(np.float32).max
+        low, high = (0, 255) if example.dtype == np.uint8 else (-most, most)
+        self.observation_space = gym.spaces.Box(low, high, example.shape, example.dtype)
+
+    def observe(self) -> np.ndarray:
+        if self._observation == "pixels":
+            return self.episodes.states()
+        return self.episodes.latents(with_memory=self._observation == "latent+memory")
+
+    def step(self, actions: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+        space, rows = self._actions, np.asarray(actions, np.float64)
+        if rows.size == count * space.dim and np.isfinite(rows).all():
+            rows = rows.reshape(count, space.dim)
+            # M has never seen a number out of bounds, and most simulators clip it.
+            allowed = rows.clip(*space.bounds)
+            if space.continuous or np.array_equal(rows, allowed.round()):
+                return self.episodes.step(allowed)
+        raise WorldModelsError(f"The dream takes {space}, not {actions!r}.")
+
+    def pictures(self) -> Any:
+        if self.render_mode is None:
+            return None
+        return np.array(as_pictures(self.episodes.states(), self.model.vae))
+
+
+class DreamEnv(gym.Env):
+    """One step is one decision of the agent. docs/dreams.md explains the keywords."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, **options: Any) -> None:
+        self._dream = dream = _Dreaming(**options)
+        self.metadata, self.render_mode = dream.metadata, dream.render_mode
+        self.observation_space, self.action_space = dream.observation_space, dream.action_space
+        self._steps = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._dream.episodes.reset(1, self.np_random)
+        self._steps = 0
+        return self._dream.observe()[0], {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        (reward,), (ended,) = self._dream.step(action, 1)
+        self._steps += 1
+        out_of_time = self._steps >= self._dream.horizon
+        return self._dream.observe()[0], float(reward), bool(ended), out_of_time, {}
+
+    def render(self) -> Any:
+        pictures = self._dream.pictures()
+        return None if pictures is None else pictures[0]
+
+
+class DreamVectorEnv(gym.vector.VectorEnv):
+    """`num_envs` dreams as one batch. An episode that has ended resets on its next step."""
+
+    def __init__(
+        self, num_envs: int = 1, max_episode_steps: int | None = None, **options: Any
+    ) -> None:
+        if num_envs < 1:
+            raise WorldModelsError(f"num_envs must be at least 1, not {num_envs}.")
+        self._dream = dream = _Dreaming(**options)
+        self._horizon = min(dream.horizon, max_episode_steps or dream.horizon)
+        self.num_envs, self.render_mode = num_envs, dream.render_mode
+        self.metadata = dream.metadata | {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+        self.single_observation_space = dream.observation_space
+        self.single_action_space = dream.action_space
+        self.observation_space = batch_space(dream.observation_space, num_envs)
+        self.action_space = batch_space(dream.action_space, num_envs)
+        self._steps: np.ndarray | None = None
+        self._over = np.zeros(num_envs, bool)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        if isinstance(seed, list | tuple):  # the batch has one generator
+            seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        super().reset(seed=seed)
+        self._dream.episodes.reset(self.num_envs, self.np_random)
+        self._steps, self._over = np.zeros(self.num_envs, int), np.zeros(self.num_envs, bool)
+        return self._dream.observe(), {}
+
+    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
+        if self._steps is None:
+            raise gym.error.ResetNeeded("Call reset before step.")
+        rewards, ended = self._dream.step(actions, self.num_envs)
+        self._steps += 1
+        if self._over.any():
+            self._dream.episodes.restart(self._over)
+            rewards[self._over], ended[self._over], self._steps[self._over] = 0, False, 0
+        out_of_time = self._steps >= self._horizon
+        self._over = ended | out_of_time
+        return self._dream.observe(), rewards, ended, out_of_time, {}
+
+    def render(self) -> Any:
+        pictures = self._dream.pictures()
+        return None if pictures is None else tuple(pictures)
+
+
+def _gym_space(space: ActionSpace) -> gym.Space:
+    low, high = (bound.astype(space.dtype).reshape(space.shape) for bound in space.bounds)
+    dtype: Any = np.dtype(space.dtype).type
+    if space.kind == "discrete":
+        return gym.spaces.Discrete(space.choices[0], start=int(low))
+    if space.kind == "multi_discrete":
+        return gym.spaces.MultiDiscrete(np.reshape(space.choices, space.shape), dtype, start=low)
+    if space.kind == "multi_binary":
+        return gym.spaces.MultiBinary(space.shape[0] if len(space.shape) == 1 else space.shape)
+    return gym.spaces.Box(low, high, space.shape, dtype)

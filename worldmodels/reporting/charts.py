@@ -1,0 +1,62 @@
+"""The report's charts."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from worldmodels.reporting.probes import HorizonErrors
+from worldmodels.store.metrics import column
+
+Rows = Sequence[Mapping[str, str]]
+_LOSSES = {"train_loss": "training", "val_loss": "held out"}
+
+
+def training_curves(vae: Rows, memory: Rows, controller: Rows) -> Figure:
+    """Every round's epochs end to end. Grey lines divide one training from the next."""
+    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    panels = [
+        (vae, _LOSSES, "V: loss", "epoch"),
+        (memory, _LOSSES, "M: loss", "epoch"),
+        (controller, {"max": "best", "mean": "mean"}, "C: the population's return", "generation"),
+    ]
+    for axes, (rows, lines, title, unit) in zip(figure.subplots(1, 3), panels, strict=True):
+        for name, label in lines.items():
+            style = ".-" if len(rows) < 50 else "-"
+            axes.plot(np.arange(len(rows)) + 1, column(rows, name), style, label=label, lw=1)
+        for place in range(1, len(rows)):
+            if rows[place].get("job") != rows[place - 1].get("job"):
+                axes.axvline(place + 0.5, color="lightgrey", lw=1, zorder=0)
+        axes.set(title=title, xlabel=unit)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.legend(fontsize="small")
+    return figure
+
+
+def error_by_horizon(errors: HorizonErrors) -> Figure:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    labels = "M", "M with shuffled actions", "repeating the start"
+    for values, label in zip(errors, labels, strict=True):
+        axes.plot(np.arange(len(values)) + 1, values, ".-", label=label)
+    axes.axhline(1, color="dimgrey", linestyle=":", label="the average latent")
+    axes.set(xlabel="steps into the dream", ylabel="squared error / variance of z", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+    return figure
+
+
+def time_by_stage(timing: Rows) -> Figure:
+    seconds: dict[str, float] = {}
+    for row, spent in zip(timing, np.nan_to_num(column(timing, "seconds")), strict=True):
+        stage = str(row.get("stage")).replace("_", "-").replace("$", "")
+        seconds[stage] = seconds.get(stage, 0) + spent
+    figure = Figure(figsize=(7, 2.8), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(seconds), list(seconds.values())), fmt="%.0f s", padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel(f"seconds, {sum(seconds.values()) / 60:.1f} minutes in all")
+    return figure

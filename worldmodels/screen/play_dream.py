@@ -1,0 +1,65 @@
+"""`wm dream --play`: a person at the controls, inside the dream."""
+
+from worldmodels import seeding
+from worldmodels.dream_episodes import DreamEpisodes
+from worldmodels.errors import WorldModelsError
+from worldmodels.plots.canvas import as_pictures
+from worldmodels.screen.keymap import Keymap
+from worldmodels.screen.window import Window
+from worldmodels.world_model import WorldModel
+
+TEMPERATURE_STEP = 0.1
+PAUSE_AT_END = 1.0  # seconds
+WAITING_FRAME = 0.03  # seconds
+_WARMER = {"+": 1, "=": 1, "[+]": 1, "-": -1, "[-]": -1}
+_OWN_KEYS = {*_WARMER, "r", "tab", "escape"}
+_HELP = "Tab: you or the agent     R: restart     - and +: temperature     Esc: quit"
+
+
+def play_dream(model: WorldModel, temperature: float | None, seed: int) -> None:
+    episodes = DreamEpisodes(model, temperature)
+    with Window("Without --play, `wm dream` writes an animation.") as window:
+        _play(window, episodes, seed)
+
+
+def _play(window: Window, episodes: DreamEpisodes, seed: int) -> None:
+    model = episodes.model
+    config = model.run.config
+    keymap = Keymap(model.memory.codec.space, config.play.keys, config.general.game_name)
+    window.check_names(keymap.names)
+    if taken := _OWN_KEYS.intersection(keymap.names):
+        raise WorldModelsError(f"play.keys cannot use {min(taken)!r}: the window does.")
+    seconds = model.seconds_per_step
+    dream, rng = episodes.dream, seeding.generator(seed, "play")
+    help_lines = [f"Play with: {', '.join(keymap.names)}", _HELP]
+    by_agent, number = False, 0
+
+    def show(note: str, after: float) -> None:
+        status = f"dream {number}, step {steps}, return {total:.1f}"
+        status += f", temperature {dream.temperature:.2f}: {note}"
+        window.show(as_pictures(episodes.states(), model.vae)[0], [status, *help_lines], after)
+
+    while not window.closed:
+        episodes.reset(1, rng)
+        number, steps, total, ended = number + 1, 0, 0.0, False
+        show("starting", 0)
+        while not ended:
+            pressed, held = window.keys()
+            if window.closed or "r" in pressed:
+                break
+            warmer = TEMPERATURE_STEP * sum(_WARMER.get(name, 0) for name in pressed)
+            dream.temperature = max(dream.temperature + warmer, 0.0)
+            by_agent ^= pressed.count("tab") % 2 == 1
+            driving = by_agent and model.mind is not None
+            action = episodes.agent_actions()[0] if driving else keymap.action(held)
+            who = "the agent plays" if driving else "no agent yet" if by_agent else "you play"
+            if action is None:
+                show(who, WAITING_FRAME)
+                continue
+            (reward,), (ended,) = episodes.step(action[None])
+            steps, total = steps + 1, total + reward
+            if keymap.action(set()) is None and not driving:
+                show(who, 0)  # a game of turns answers at once
+            show("the end" if ended else who, seconds)
+        if ended:
+            show("the end", PAUSE_AT_END)

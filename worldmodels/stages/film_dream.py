@@ -1,0 +1,90 @@
+"""Films reality, its reconstruction and the dream side by side, under the same actions."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from worldmodels import seeding
+from worldmodels.dream_episodes import chosen_temperature
+from worldmodels.dreaming import Dream, Starts
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.plots.animation import check_animation_path, save_animation, side_by_side
+from worldmodels.plots.canvas import as_pictures
+from worldmodels.progress import log
+from worldmodels.world_model import WorldModel
+
+STEPS, MAX_STEPS = 200, 1000
+
+
+def film_dream(
+    model: WorldModel,
+    output: Path,
+    steps: int | None,
+    horizon: int | None,
+    temperature: float | None,
+    seed: int,
+) -> Path:
+    check_animation_path(output)
+    settings = model.run.config.es_training
+    steps = STEPS if steps is None else steps
+    horizon = settings.horizon if horizon is None else horizon
+    if not 1 <= steps <= MAX_STEPS or horizon < 1:
+        raise WorldModelsError(f"steps must be from 1 to {MAX_STEPS:,}, and horizon at least 1.")
+    dream = Dream(model.memory, chosen_temperature(model, temperature), settings.sampling)
+    rng = seeding.generator(seed, "film")
+
+    def frames() -> Iterator[np.ndarray]:
+        for episode in _episodes(model, steps, seed):
+            seen = model.encode(episode.states)
+            actions = torch.from_numpy(episode.actions).float()
+            warm_up = min(settings.warm_up, len(episode) // 4)
+            dreamt, ages = dream_along(dream, seen, actions, warm_up, horizon, rng)
+            panels = episode.states, model.decode(seen), model.decode(dreamt)
+            pictures = np.stack([as_pictures(states, model.vae) for states in panels], 1)
+            for trio, age in zip(pictures, ages, strict=True):
+                label = f"dream, step {age}" if age else "dream: looking at reality"
+                yield side_by_side(trio, ["reality", "reconstruction", label])
+
+    save_animation(output, list(islice(frames(), steps)), seconds=model.seconds_per_step)
+    return output
+
+
+@torch.inference_mode()
+def dream_along(
+    dream: Dream,
+    seen: torch.Tensor,
+    actions: torch.Tensor,
+    warm_up: int,
+    horizon: int,
+    rng: np.random.Generator,
+) -> tuple[torch.Tensor, list[int]]:
+    """The dream's z at each step of a real episode, and how long it has been on its own by then.
+    It watches the first `warm_up` steps, and takes a new look after every `horizon`."""
+    awake, dreamt, ages = dream.memory.initial_state(1), [], []
+    for t, (z, action) in enumerate(zip(seen[:, None], actions[:, None], strict=True)):
+        ages.append(max(t - warm_up, 0) % (horizon + 1))
+        if not ages[-1]:
+            dream.reset(Starts.plain(z, awake), rng)
+        dreamt.append(dream.z[0])
+        dream.step(action[None])
+        awake = dream.memory.step(z, action, awake)
+    return torch.cat(dreamt), ages
+
+
+def _episodes(model: WorldModel, steps: int, seed: int) -> Iterator[Episode]:
+    """New ones from the simulator, or else held-out ones from the recording."""
+    try:
+        yield from model.played(range(seed, seed + 1), steps)
+    except WorldModelsError as error:
+        if not (recorded := model.recorded()):
+            raise
+        log.info(f"Showing recorded episodes, since none can be played: {error}")
+        first = seed % len(recorded)
+        yield from recorded[first:] + recorded[:first]
+        return
+    for later in count(seed + 1):
+        yield from model.played(range(later, later + 1), steps)

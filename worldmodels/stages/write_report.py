@@ -1,0 +1,186 @@
+"""Writes one page on how a run went. It shows whatever the run has so far."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from worldmodels.config.schema import Config
+from worldmodels.episode import Ending
+from worldmodels.errors import WorldModelsError
+from worldmodels.plots.canvas import as_pictures, png_of
+from worldmodels.plots.learning_curve import learning_curve, published_scores
+from worldmodels.plots.memory import rollout_figure
+from worldmodels.plots.reconstructions import reconstruction_figure
+from worldmodels.progress import log
+from worldmodels.reporting import charts, probes
+from worldmodels.reporting.advice import Evidence, findings
+from worldmodels.reporting.page import Page
+from worldmodels.run_folder import RUN_FILE, RunFolder, require
+from worldmodels.store.atomic import write_bytes
+from worldmodels.store.metrics import column, read_rows
+from worldmodels.store.recording import Recording
+from worldmodels.world_model import WorldModel
+
+STATES = 256
+MAX_DIMENSIONS = 128
+
+
+@dataclass
+class _Look:
+    """What was seen of V and M. A part is missing when the files that it needs are."""
+
+    evidence: Evidence
+    pictures: dict[str, bytes] = field(default_factory=dict)
+    dimensions: list[tuple[np.ndarray, str]] = field(default_factory=list)
+    missing: str = "the run has neither a recording nor latents of this V."
+
+
+def write_report(run: RunFolder, output: Path | None = None) -> Path:
+    require(run.path / RUN_FILE, "run")
+    output, config = output or run.path / "report.html", run.config
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise WorldModelsError(f"The report is an .html file, which {output} is not.")
+    vae, memory, controller, rounds, timing = (
+        read_rows(run.table(name)) for name in ("vae", "memory", "controller", "rounds", "timing")
+    )
+    look = _Look(Evidence(_last_job(vae), _last_job(memory), rounds))
+    try:
+        _examine(WorldModel(run), look)
+    except WorldModelsError as error:
+        look.missing = str(error)
+        log.warning(f"The report leaves out some pictures: {error}")
+
+    page = Page(f"{run.path.resolve().name}: {config.general.game_name or 'no simulator'}")
+    page.text(_summary(run, rounds))
+    page.heading("What looks weak")
+    found = findings(look.evidence)
+    for finding in found:
+        page.notice(f"{finding.stage}.", f"{finding.problem} {finding.remedy}")
+    if len(found) > 1:
+        page.text("Start with the first: each stage is only as good as the one before it.")
+    elif not found:
+        page.text("No stage looks weak." if rounds else "Nothing so far.")
+
+    def section(title: str, caption: str) -> None:
+        page.heading(title)
+        page.text(caption if title in look.pictures else f"Not shown: {look.missing}")
+        if title in look.pictures:
+            page.image(look.pictures[title], title)
+
+    page.heading("Learning curves")
+    if rounds:
+        page.image(png_of(learning_curve(rounds, config)), "Real and dream scores by round")
+        if published_scores(config.general.game_name):
+            page.text("Published scores are from older versions of the environment.")
+        names = "round", "env_steps", "return_mean", "return_std", "dream_score", "real_score"
+        header = "round", "real steps", "return", "deviation", "dream score", "real score"
+        page.table(header, zip(*(map(_number, column(rounds, n)) for n in names), strict=True))
+    page.image(png_of(charts.training_curves(vae, memory, controller)), "Training curves")
+    missed = f"{look.evidence.unexplained or 0:.0%}"
+    section("Reconstructions", f"They miss {missed} of what varies between states.")
+    page.heading("What each latent dimension controls")
+    page.text(
+        "One state, with one dimension moved from 3 deviations under its mean to 3 over. "
+        "The dimension that varies most is first."
+        if look.dimensions
+        else f"Not shown: {look.missing}"
+    )
+    page.gallery(look.dimensions)
+    section("Imagined rollouts", "M dreams on from a real moment, under the recorded actions.")
+    section(
+        "Prediction error by horizon",
+        "M should stay under all three baselines. Where it meets them, the dream is a guess.",
+    )
+    page.heading("Time by stage")
+    if timing:
+        page.image(png_of(charts.time_by_stage(timing)), "Time by stage")
+    else:
+        page.text("Only `wm run` records its times.")
+    page.heading("Config")
+    page.table(("setting", "value", "default, if different"), _settings(config))
+    write_bytes(output, page.html().encode(errors="replace"))
+    return output
+
+
+def _examine(model: WorldModel, look: _Look) -> None:
+    config, vae = model.run.config, model.vae
+    with model.latents() as (file, held_out):
+        es, rnn = config.es_training, config.rnn_training
+        errors = probes.horizon_errors(model.memory, file, held_out, es.warm_up, es.horizon)
+        if errors is not None:
+            look.pictures["Prediction error by horizon"] = png_of(charts.error_by_horizon(errors))
+        offsets = np.arange(rnn.rend_n_rollouts + 1) * rnn.rend_step
+        figure = rollout_figure(
+            vae, model.memory, file, held_out, rnn.rend_n_episodes, offsets, es.warm_up,
+            rnn.temperature, "held-out episodes",
+        )  # fmt: skip
+        look.pictures["Imagined rollouts"] = png_of(figure)
+        look.evidence = replace(
+            look.evidence,
+            errors=errors,
+            rewards_vary=_rewards_vary(file, held_out),
+            explorer_returns=_explorer_returns(file),
+        )
+        rows = np.linspace(0, file.transitions - 1, STATES).astype(int).tolist()
+        z = torch.from_numpy(np.concatenate([file.states(r, r + 1)[:, 0] for r in rows])).float()
+    for dimension, deviation, states in probes.traversals(vae, z)[:MAX_DIMENSIONS]:
+        gaps = [(0, 0), (0, 0), (0, 1), (0, 0)]
+        strip = np.hstack(list(np.pad(as_pictures(states, vae), gaps, constant_values=255)))
+        look.dimensions.append((strip, f"z[{dimension}], deviation {deviation:.2f}"))
+
+    states = np.concatenate([episode.states for episode in model.samples()])
+    states = states[np.linspace(0, len(states) - 1, min(STATES, len(states))).astype(int)]
+    unexplained = probes.unexplained_share(states, model.decode(model.encode(states)))
+    look.evidence = replace(look.evidence, unexplained=unexplained)
+    shown = states[:: max(len(states) // 8, 1)][:8]
+    look.pictures["Reconstructions"] = png_of(reconstruction_figure(vae, shown, "the best agent"))
+
+
+def _rewards_vary(file: Recording, episodes: list[int]) -> bool:
+    """Leaving out last steps, whose reward an action repeat may cut short."""
+    rewards = np.concatenate([file.rewards(*file.span(index))[:-1] for index in episodes[-64:]])
+    return len(np.unique(rewards)) > 1
+
+
+def _explorer_returns(file: Recording) -> list[float]:
+    first = (file.columns["round"] == 1) & (file.columns["ending"] != Ending.CUT_SHORT)
+    return [file.rewards(*file.span(index)).sum() for index in np.flatnonzero(first)[:256]]
+
+
+def _last_job(rows: Sequence[Mapping[str, str]]) -> list[Mapping[str, str]]:
+    return [row for row in rows if row.get("job") == rows[-1].get("job")]
+
+
+def _summary(run: RunFolder, rounds: Sequence[Mapping[str, str]]) -> str:
+    returns = column(rounds, "return_mean")
+    text = "No agent has been tried in the real environment."
+    if np.isfinite(returns).any():
+        best = rounds[int(np.nanargmax(returns))].get("round")
+        text = f"The best agent is from round {best}, with {np.nanmax(returns):.1f} in validation."
+    with suppress(OSError, ValueError, KeyError, TypeError, WorldModelsError):
+        scores = json.loads((run.path / "evaluation.json").read_bytes())
+        if scores["agent"] == run.best_agent().identity:
+            text += f" On {scores['episodes']} unseen stock episodes it scored "
+            text += f"{scores['mean']:.1f} ± {scores['std']:.1f}."
+    return text
+
+
+def _settings(config: Config) -> list[tuple[str, str, str]]:
+    defaults = Config().flat()
+    return [
+        (
+            name,
+            json.dumps(value, ensure_ascii=False),
+            "" if value == defaults[name] else json.dumps(defaults[name]),
+        )
+        for name, value in config.flat().items()
+    ]
+
+
+def _number(value: float) -> str:
+    return "" if np.isnan(value) else f"{value:,.1f}".removesuffix(".0")

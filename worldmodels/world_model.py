@@ -1,0 +1,127 @@
+"""A run's trained models, with some real experience to hold them against."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+from worldmodels import checkpoints, conversion
+from worldmodels.agent import Mind
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.finding import find_player
+from worldmodels.play import Play, check_agent_fits, play, task_of
+from worldmodels.run_folder import RunFolder
+from worldmodels.store.batches import choose_episodes
+from worldmodels.store.recording import Recording
+from worldmodels.store.weights import Weights
+from worldmodels.store.writer import EpisodeWriter
+
+SAMPLE_EPISODES = 16
+SAMPLE_STEPS = 400
+SAMPLE_BYTES = 128 << 20
+
+
+class WorldModel:
+    """V and M of the best agent, or the `latest` ones. There may be no controller yet."""
+
+    def __init__(self, run: RunFolder, *, latest: bool = False) -> None:
+        self.run = run
+        self.agent: Weights | None = None
+        if run.best.exists() and not latest:
+            self.agent = run.best_agent()
+            self.vae_weights, memory, _ = checkpoints.unbundle(self.agent)
+        else:
+            self.vae_weights, memory = run.load("vae"), run.load("memory")
+            checkpoints.check_pair(
+                memory.origin, memory.meta.get("vae"), self.vae_weights, "wm train-mem"
+            )
+            with suppress(WorldModelsError):
+                self.agent = run.latest_agent()
+        self.vae = checkpoints.vae_from(self.vae_weights)
+        self.memory = checkpoints.memory_from(memory)
+        self.mind = None if self.agent is None else Mind(self.agent)
+        self._latent_files = [run.path / name for name in memory.meta.get("latents", [])]
+
+    @property
+    def seconds_per_step(self) -> float:
+        """How long one decision lasts at the game's own speed."""
+        if self.mind is not None:
+            return self.mind.task.action_repeat / self.mind.task.steps_per_second
+        with self.latents() as (file, _):
+            env = file.header.env
+        return float(env.get("action_repeat", 1) / env.get("steps_per_second", 30))
+
+    @torch.inference_mode()
+    def encode(self, states: np.ndarray) -> torch.Tensor:
+        """The mean z of each state."""
+        return torch.cat([self.vae.encode(part)[0] for part in torch.from_numpy(states).split(64)])
+
+    @torch.inference_mode()
+    def decode(self, z: torch.Tensor) -> np.ndarray:
+        return torch.cat([self.vae.decode(part) for part in z.split(64)]).numpy()
+
+    @contextmanager
+    def latents(self) -> Iterator[tuple[Recording, list[int]]]:
+        """A latent file of this V, and which of its episodes M was not trained on.
+
+        The run's own may be gone, or be of a later V. Then a few episodes are encoded anew.
+        """
+        for path in filter(Path.is_file, self._latent_files):
+            with Recording(path) as file:
+                made_by = file.header.meta.get("vae", self.vae_weights.identity)
+                if made_by == self.vae_weights.identity and len(file) > 1:
+                    checkpoints.check_latents(file, self.vae_weights)
+                    yield file, self._held_out(file)
+                    return
+        with TemporaryDirectory() as scratch:
+            frames, latents = Path(scratch, "frames.h5"), Path(scratch, "latents.h5")
+            with EpisodeWriter(frames) as writer:
+                writer.add(self.samples())
+            with Recording(conversion.convert(self.vae_weights, frames, latents, "cpu")) as file:
+                yield file, list(range(len(file)))
+
+    def samples(self) -> list[Episode]:
+        """A few episodes that V and M were not trained on."""
+        return self.recorded() or self.played(range(4), SAMPLE_STEPS, fast=True)
+
+    def recorded(self) -> list[Episode]:
+        """The openings of held-out episodes from all over the run's recording, if it has one."""
+        if not self.run.rollouts.is_file():
+            return []
+        with Recording(self.run.rollouts) as file:
+            checkpoints.check_shape(file, self.vae.state_shape, "the model")
+            held_out = self._held_out(file)
+            room = SAMPLE_BYTES // SAMPLE_EPISODES // file.header.state_bytes
+            episodes = []
+            for index in held_out[:: -max(len(held_out) // SAMPLE_EPISODES, 1)][:SAMPLE_EPISODES]:
+                start, stop = file.span(index)
+                span = start, min(stop, start + SAMPLE_STEPS, start + max(room, 2))
+                states = file.as_inputs(file.states(*span))
+                episodes.append(Episode(states, file.actions(*span), file.rewards(*span)))
+            return episodes
+
+    def played(self, seeds: range, steps: int, *, fast: bool = False) -> list[Episode]:
+        """New episodes of at most `steps` decisions, by the agent or else by the explorer."""
+        general = self.run.env
+        if self.agent is not None:
+            check_agent_fits(self.agent, task_of(general))
+        request = Play(
+            general,
+            self.agent or find_player(general.generating_agent),
+            seeds,
+            fast=fast and general.fast,
+            hold=self.run.config.recording.hold,
+            step_limit=steps,
+            keep_states=True,
+            batch=1,
+        )
+        return [episode for (episode,) in play(self.run.workers, request)]
+
+    def _held_out(self, file: Recording) -> list[int]:
+        fraction = self.run.config.rnn_training.validation_fraction
+        held_out = choose_episodes([file], "validation", fraction)[:, 1].tolist()
+        return held_out or list(range(len(file)))
