@@ -141,10 +141,11 @@ def test_the_simulator_can_be_dropped_and_brought_back_and_the_best_is_kept(fini
 def test_training_that_makes_a_model_worse_leaves_it_alone(
     finished, caplog, monkeypatch, new_round
 ):
+    latents = finished / "latents.h5"
     if new_round:
         worldmodels.record(None, finished, **QUICK)
-        worldmodels.convert(None, finished, **QUICK)
-    before = (finished / "memory.safetensors").read_bytes()
+        latents = worldmodels.convert(None, finished, **QUICK).rename(finished / "new.h5")
+    before = weights.load(finished / "memory.safetensors", "memory").identity
     step = torch.optim.Adam.step
 
     def uphill(self):
@@ -153,9 +154,12 @@ def test_training_that_makes_a_model_worse_leaves_it_alone(
 
     monkeypatch.setattr(torch.optim.Adam, "step", uphill)
     changes = {} if new_round else {"rnn_training.batch_size": 9}
-    worldmodels.train_mem(None, finished, overrides=changes, **QUICK)
+    path = worldmodels.train_mem(None, finished, latents=latents, overrides=changes, **QUICK)
     assert "No epoch beat" in caplog.text
-    assert (finished / "memory.safetensors").read_bytes() == before
+    monkeypatch.setattr(torch.optim.Adam, "step", None)  # repeating it trains nothing again
+    worldmodels.train_mem(None, finished, latents=latents, **QUICK)
+    kept = weights.load(path, "memory")
+    assert (kept.identity, kept.meta["latents"]) == (before, [latents.name])
 
 
 def test_a_worse_controller_does_not_replace_the_best(finished):

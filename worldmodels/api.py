@@ -6,6 +6,7 @@ All take `config` (a preset's name, a file or a `Config`; by default the run fol
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -15,8 +16,8 @@ from worldmodels.config.loading import ConfigSource
 from worldmodels.errors import WorldModelsError
 from worldmodels.finding import find_agent, find_player
 from worldmodels.opening import Options, opened, refuse_unused, run_or_pretrained
-from worldmodels.progress import bar, reporting
-from worldmodels.run_folder import require
+from worldmodels.progress import bar, log, reporting
+from worldmodels.run_folder import RunFolder, require
 from worldmodels.seeding import unseen_seeds
 from worldmodels.stages.convert import convert as convert_stage
 from worldmodels.stages.evaluate import evaluate as evaluate_stage
@@ -170,10 +171,9 @@ def dream(
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
     options["workers"] = options.get("workers") or 1
     with opened(config, run_dir, options, writes=False) as folder:
-        used = [f"es_training.{key}" for key in ("horizon", "warm_up", "sampling")]
-        refuse_unused(
-            folder, options, "a dream", "general.", "play.", "rnn_training.temperature", *used
-        )
+        used = ["general.", "rnn_training.temperature", "es_training.sampling"]
+        used += ["play."] if play else ["es_training.horizon", "es_training.warm_up"]
+        refuse_unused(folder, options, "a dream", *used)
         model = WorldModel(folder, latest=latest)
         if not play:
             target = _path(output) or (Path() if pretrained else folder.path) / "dream.gif"
@@ -194,6 +194,9 @@ def report(
     """Write one HTML page on how the run went, and on what to try next."""
     with opened(config, run_dir, options, writes=False) as folder:
         refuse_unused(folder, options, "a report", "general.game_name")
+        if config is not None and folder.changes:
+            folder = replace(folder, config=RunFolder.read(folder.path, None).config)
+            log.warning(f"The report shows the config that {folder.path} has stored.")
         return write_report(folder, _path(output))
 
 

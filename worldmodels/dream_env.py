@@ -28,6 +28,7 @@ class _Dreaming:
         observation: str = "latent",
         start: str = "opening",
         horizon: int | None = None,
+        latest: bool = False,
         render_mode: str | None = None,
     ) -> None:
         if observation not in OBSERVATIONS:
@@ -37,7 +38,7 @@ class _Dreaming:
         if render_mode not in (None, "rgb_array"):
             raise WorldModelsError(f'render_mode is "rgb_array" or None, not {render_mode!r}.')
         try:
-            self.model = model = WorldModel(find_run(run))
+            self.model = model = WorldModel(find_run(run), latest=latest)
             self.episodes = DreamEpisodes(model, temperature, start)
             fps = 1 / model.seconds_per_step
         finally:

@@ -40,9 +40,8 @@ class DreamEpisodes:
                 rng = seeding.generator("anywhere")
                 moments = random_moments([file], STARTS, settings.skip_stalled, rng)
             self._starts = starts_at(model.memory, moments, settings.warm_up)
-            longest = int(file.lengths.max())
         limit, repeat = config.general.max_episode_steps, config.general.action_repeat
-        self.usual_length = math.ceil(limit / repeat) if limit else longest
+        self.usual_length = math.ceil(limit / repeat) if limit else model.recorded_facts()[0]
 
     def reset(self, count: int, rng: np.random.Generator) -> None:
         self._rng = rng

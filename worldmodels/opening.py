@@ -17,7 +17,6 @@ from worldmodels.progress import log, reporting
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.atomic import locked
 from worldmodels.store.recording import PathLike
-from worldmodels.store.tensorboard import TensorBoard
 from worldmodels.workers import Workers
 
 
@@ -62,7 +61,7 @@ def opened(
                 say = log.info if key in overrides else log.warning
                 say(f"{key} changes from {old!r} to {folder.config.flat()[key]!r}")
             if folder.config.run.tensorboard:
-                folder.board = stack.enter_context(TensorBoard(path / "logs" / "tensorboard"))
+                stack.enter_context(folder.mirroring())
             stack.enter_context(folder.applying_changes())
         processes = folder.config.es_training.processes
         folder.workers = stack.enter_context(Workers(count or max(processes, 0) or None))
@@ -84,7 +83,8 @@ def run_or_pretrained(
 
 
 def refuse_unused(folder: RunFolder, options: Options, work: str, *used: str) -> None:
-    for key in options.get("overrides") or {}:
+    seed = ["general.seed"] if options.get("seed") is not None else []
+    for key in [*(options.get("overrides") or {}), *seed]:
         applies = key.startswith(used) or key.endswith(("_path", ".processes"))
         if key in folder.changes and not applies:
             raise WorldModelsError(f"{key} has no effect on {work}. Leave it out.")

@@ -190,6 +190,16 @@ class RunFolder:
             for step, row in enumerate(rows, count - len(rows) + 1):
                 self.board.add(name, step, row)
 
+    @contextmanager
+    def mirroring(self) -> Iterator[None]:
+        """Log to TensorBoard too, starting with whatever was logged before it was switched on."""
+        folder = self.path / "logs" / "tensorboard"
+        with TensorBoard(folder) as self.board:
+            for name in () if folder.exists() else ("vae", "memory", "controller", "rounds"):
+                for step, row in enumerate(metrics.read_rows(self.table(name)), 1):
+                    self.board.add(name, step, row)
+            yield
+
     def load(self, kind: str, path: Path | None = None) -> Weights:
         """The run's V, M or C, or the one at `path`."""
         own = getattr(self, kind)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -78,7 +78,7 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
 
     state_path = run.path / "resume" / f"{lesson.kind}.safetensors"
     state = weights.load_if_present(state_path, "training")
-    if state is not None and state.meta.get("job") == job and (ours or not state.meta["history"]):
+    if state is not None and state.meta.get("job") == job and (ours or _leads_from(state, saved)):
         trainer = Trainer.resume(run, lesson, settings, state)
     else:
         trainer = Trainer.begin(run, lesson, settings, saved)
@@ -123,8 +123,18 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
     best = history[-1 - trainer.epochs_since_best]
     if best["val_loss"] >= to_beat:
         log.warning(f"No epoch beat {lesson.checkpoint}, so it is unchanged.")
+        if saved is not None and saved.meta | lesson.meta != saved.meta:
+            # Later stages must still find the newest data through it.
+            weights.save(lesson.checkpoint, replace(saved, meta=saved.meta | lesson.meta))
         return {}
     return best
+
+
+def _leads_from(state: Weights, saved: Weights | None) -> bool:
+    """Whether a training that has published nothing yet still has the checkpoint it began from."""
+    return not state.meta["history"] or (
+        saved is not None and state.meta.get("began_from") == saved.identity
+    )
 
 
 class Trainer(Generic[Model]):
@@ -137,6 +147,7 @@ class Trainer(Generic[Model]):
         fused = run.device.type in ("cpu", "cuda")
         self._optimiser = torch.optim.Adam(self.model.parameters(), fused=fused)
         self.steps, self.first_loss = 0, 0.0
+        self.began_from: str | None = None
         self.history: list[dict[str, float]] = []
 
     @classmethod
@@ -152,6 +163,7 @@ class Trainer(Generic[Model]):
         lesson.prepare(model, saved is None)
         trainer = cls(run, lesson, settings, model)
         trainer.first_loss = lesson.validate(trainer.average)["val_loss"]
+        trainer.began_from = None if saved is None else saved.identity
         return trainer
 
     @classmethod
@@ -169,6 +181,7 @@ class Trainer(Generic[Model]):
                     trainer._optimiser.state[parameter][key] = home.copy_(value)
             trainer.steps, trainer.first_loss = state.meta["steps"], state.meta["first_loss"]
             trainer.history = state.meta["history"]
+            trainer.began_from = state.meta.get("began_from")
         return trainer
 
     def state(self, job: str) -> Weights:
@@ -178,7 +191,7 @@ class Trainer(Generic[Model]):
             moments = self._optimiser.state.get(parameter, {})
             arrays |= {f"adam.{name}.{key}": value.cpu().numpy() for key, value in moments.items()}
         meta = {"steps": self.steps, "first_loss": self.first_loss, "history": self.history}
-        return Weights("training", arrays, meta | {"job": job})
+        return Weights("training", arrays, meta | {"job": job, "began_from": self.began_from})
 
     @property
     def epochs_since_best(self) -> int:

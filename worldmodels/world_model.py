@@ -1,9 +1,10 @@
 """A run's trained models, with some real experience to hold them against."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from worldmodels.agent import Mind
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.finding import find_player
+from worldmodels.models.vae import VAE
 from worldmodels.play import Play, check_agent_fits, play, task_of
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.batches import choose_episodes
@@ -51,9 +53,17 @@ class WorldModel:
         """How long one decision lasts at the game's own speed."""
         if self.mind is not None:
             return self.mind.task.action_repeat / self.mind.task.steps_per_second
-        with self.latents() as (file, _):
-            env = file.header.env
+        _, env = self.recorded_facts()
         return float(env.get("action_repeat", 1) / env.get("steps_per_second", 30))
+
+    def recorded_facts(self) -> tuple[int, dict[str, Any]]:
+        """The length of the longest episode, and what the files say of the environment."""
+        with ExitStack() as stack:
+            if self.run.rollouts.is_file():
+                file = stack.enter_context(Recording(self.run.rollouts))
+            else:
+                file, _ = stack.enter_context(self.latents())
+            return int(file.lengths.max(initial=1)), file.header.env
 
     @torch.inference_mode()
     def encode(self, states: np.ndarray) -> torch.Tensor:
@@ -75,7 +85,7 @@ class WorldModel:
                 made_by = file.header.meta.get("vae", self.vae_weights.identity)
                 if made_by == self.vae_weights.identity and len(file) > 1:
                     checkpoints.check_latents(file, self.vae_weights)
-                    yield file, self._held_out(file)
+                    yield file, _held_out(self.run, file)
                     return
         with TemporaryDirectory() as scratch:
             frames, latents = Path(scratch, "frames.h5"), Path(scratch, "latents.h5")
@@ -86,29 +96,20 @@ class WorldModel:
 
     def samples(self) -> list[Episode]:
         """A few episodes that V and M were not trained on."""
-        return self.recorded() or self.played(range(4), SAMPLE_STEPS, fast=True)
-
-    def recorded(self) -> list[Episode]:
-        """The openings of held-out episodes from all over the run's recording, if it has one."""
-        if not self.run.rollouts.is_file():
-            return []
-        with Recording(self.run.rollouts) as file:
-            checkpoints.check_shape(file, self.vae.state_shape, "the model")
-            held_out = self._held_out(file)
-            room = SAMPLE_BYTES // SAMPLE_EPISODES // file.header.state_bytes
-            episodes = []
-            for index in held_out[:: -max(len(held_out) // SAMPLE_EPISODES, 1)][:SAMPLE_EPISODES]:
-                start, stop = file.span(index)
-                span = start, min(stop, start + SAMPLE_STEPS, start + max(room, 2))
-                states = file.as_inputs(file.states(*span))
-                episodes.append(Episode(states, file.actions(*span), file.rewards(*span)))
-            return episodes
+        return recorded_episodes(self.run, self.vae) or self.played(
+            range(4), SAMPLE_STEPS, fast=True
+        )
 
     def played(self, seeds: range, steps: int, *, fast: bool = False) -> list[Episode]:
         """New episodes of at most `steps` decisions, by the agent or else by the explorer."""
         general = self.run.env
         if self.agent is not None:
             check_agent_fits(self.agent, task_of(general))
+        elif general.state_shape != self.vae.state_shape:
+            raise WorldModelsError(
+                f"{self.vae_weights.origin} is for states of shape {self.vae.state_shape}, but "
+                f"general.state_shape is {general.state_shape}."
+            )
         request = Play(
             general,
             self.agent or find_player(general.generating_agent),
@@ -121,7 +122,25 @@ class WorldModel:
         )
         return [episode for (episode,) in play(self.run.workers, request)]
 
-    def _held_out(self, file: Recording) -> list[int]:
-        fraction = self.run.config.rnn_training.validation_fraction
-        held_out = choose_episodes([file], "validation", fraction)[:, 1].tolist()
-        return held_out or list(range(len(file)))
+
+def recorded_episodes(run: RunFolder, vae: VAE) -> list[Episode]:
+    """The openings of held-out episodes from all over the run's recording, if it has one."""
+    if not run.rollouts.is_file():
+        return []
+    with Recording(run.rollouts) as file:
+        checkpoints.check_shape(file, vae.state_shape, "the model")
+        held_out = _held_out(run, file)
+        room = SAMPLE_BYTES // SAMPLE_EPISODES // file.header.state_bytes
+        episodes = []
+        for index in held_out[:: -max(len(held_out) // SAMPLE_EPISODES, 1)][:SAMPLE_EPISODES]:
+            start, stop = file.span(index)
+            span = start, min(stop, start + SAMPLE_STEPS, start + max(room, 2))
+            states = file.as_inputs(file.states(*span))
+            episodes.append(Episode(states, file.actions(*span), file.rewards(*span)))
+        return episodes
+
+
+def _held_out(run: RunFolder, file: Recording) -> list[int]:
+    fraction = run.config.rnn_training.validation_fraction
+    held_out = choose_episodes([file], "validation", fraction)[:, 1].tolist()
+    return held_out or list(range(len(file)))

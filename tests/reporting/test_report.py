@@ -60,7 +60,10 @@ def test_it_shows_what_an_unfinished_run_has(tmp_path):
     worldmodels.record(toy(), "run", **QUICK)
     worldmodels.train_vae(None, "run", **QUICK)
     assert wm("report", "a.html", "-d", "run").stdout == "a.html\n"
-    assert "Run `wm train-mem` first" in Parsed(tmp_path / "a.html").text
+    page = Parsed(tmp_path / "a.html")
+    assert "Run `wm train-mem` first" in page.text and "Reconstructions" in page.images
+    with pytest.raises(WorldModelsError, match="no effect on a report"):
+        worldmodels.report(None, "run", seed=7, **QUICK)
     with pytest.raises(WorldModelsError, match=r"\.html file"):
         worldmodels.report(None, "run", output="run/rollouts.h5", **QUICK)
 
@@ -100,6 +103,7 @@ def test_the_unexplained_share():
 
 M = {"val_loss": 1, "train_loss": 1, "val_nll": 0, "nll_repeat_last": 1, "val_reward": 0.2}
 ROUND = {"return_mean": 9, "return_std": 2, "dream_score": 8, "real_score": 3, "exploited": 0}
+ROUND["best"] = 1
 
 
 def as_text(*rows):
@@ -134,6 +138,7 @@ def test_each_weakness_names_its_stage_and_a_real_setting(change, stage, setting
 
 
 def test_tensorboard_gets_what_the_tables_do(tmp_path):
+    worldmodels.run(toy(), "run", **QUICK)
     worldmodels.run(toy(run={"tensorboard": True, "rounds": 2}), "run", **QUICK)
     events = EventAccumulator(str(tmp_path / "run/logs/tensorboard")).Reload()
     for tag in "vae/val_loss", "memory/val_nll", "controller/mean", "rounds/return_mean":

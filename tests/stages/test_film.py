@@ -78,6 +78,7 @@ def test_a_video_of_vectors_is_the_environments_drawing_if_it_has_one():
         ({"steps": 0}, "steps must be from 1"),
         ({"temperature": float("nan")}, "temperature"),
         ({"play": True, "output": "a.gif"}, "writes no file"),
+        ({"overrides": {"general.game_name": "Typo-v9"}}, "Cannot make the environment"),
         ({"pretrained": "carracing"}, "leave out -c, -d"),
         ({"overrides": {"es_training.sigma": 2}}, "no effect on a dream"),
     ],

@@ -4,12 +4,11 @@ import csv
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from worldmodels.config.schema import Config
-from worldmodels.store.metrics import column
+from worldmodels.store.metrics import best_row, column
 
 # What the literature calls our environments, and the works to mark on their curves.
 _TASKS = {"CarRacing-v3": "CarRacing-v0", "VizdoomTakeCover-v1": "TakeCover"}
@@ -39,8 +38,7 @@ def learning_curve(rows: Sequence[Mapping[str, str]], config: Config) -> Figure:
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     left.errorbar(rounds, mean, std, marker="o", capsize=3, label="mean ± deviation")
-    if np.isfinite(mean).any():
-        best = int(np.nanargmax(mean))
+    if (best := best_row(rows)) is not None:
         left.plot(
             rounds[best], mean[best], "*", markersize=16, zorder=3, label=f"best: {mean[best]:.1f}"
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from worldmodels.reporting.probes import HorizonErrors
-from worldmodels.store.metrics import column
+from worldmodels.store.metrics import best_row, column
 
 Rows = Sequence[Mapping[str, str]]
 
@@ -97,9 +97,8 @@ def _about_m(evidence: Evidence) -> Iterator[Finding]:
 
 def _about_c(evidence: Evidence) -> Iterator[Finding]:
     returns = column(evidence.rounds, "return_mean")
-    if not np.isfinite(returns).any():
+    if (best := best_row(evidence.rounds)) is None:
         return
-    best = int(np.nanargmax(returns))
     dream, real = (column(evidence.rounds, name)[best] for name in ("dream_score", "real_score"))
     if len(evidence.explorer_returns) and returns[best] <= np.mean(evidence.explorer_returns):
         yield Finding(
@@ -116,5 +115,5 @@ def _about_c(evidence: Evidence) -> Iterator[Finding]:
             "rnn_training.temperature or set es_training.reward_cap.",
         )
     spread = column(evidence.rounds, "return_std")[best]
-    if 0 < best == len(returns) - 1 and returns[best] - np.nanmax(returns[:-1]) > spread / 2:
+    if 0 < best == len(returns) - 1 and (returns[best] - returns[:-1] > spread / 2).all():
         yield Finding("C", "The agent was still improving in the last round.", "Raise run.rounds.")

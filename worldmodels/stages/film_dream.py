@@ -15,7 +15,7 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.plots.animation import check_animation_path, save_animation, side_by_side
 from worldmodels.plots.canvas import as_pictures
 from worldmodels.progress import log
-from worldmodels.world_model import WorldModel
+from worldmodels.world_model import WorldModel, recorded_episodes
 
 STEPS, MAX_STEPS = 200, 1000
 
@@ -80,9 +80,11 @@ def _episodes(model: WorldModel, steps: int, seed: int) -> Iterator[Episode]:
     try:
         yield from model.played(range(seed, seed + 1), steps)
     except WorldModelsError as error:
-        if not (recorded := model.recorded()):
+        run = model.run
+        asked_for = run.config.general.game_name and any("general." in key for key in run.changes)
+        if asked_for or not (recorded := recorded_episodes(run, model.vae)):
             raise
-        log.info(f"Showing recorded episodes, since none can be played: {error}")
+        log.warning(f"Showing recorded episodes, since none can be played: {error}")
         first = seed % len(recorded)
         yield from recorded[first:] + recorded[:first]
         return

@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from worldmodels import checkpoints
 from worldmodels.config.schema import Config
-from worldmodels.episode import Ending
+from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
+from worldmodels.models.vae import VAE
 from worldmodels.plots.canvas import as_pictures, png_of
 from worldmodels.plots.learning_curve import learning_curve, published_scores
 from worldmodels.plots.memory import rollout_figure
@@ -22,9 +24,9 @@ from worldmodels.reporting.advice import Evidence, findings
 from worldmodels.reporting.page import Page
 from worldmodels.run_folder import RUN_FILE, RunFolder, require
 from worldmodels.store.atomic import write_bytes
-from worldmodels.store.metrics import column, read_rows
+from worldmodels.store.metrics import best_row, column, read_rows
 from worldmodels.store.recording import Recording
-from worldmodels.world_model import WorldModel
+from worldmodels.world_model import WorldModel, recorded_episodes
 
 STATES = 256
 MAX_DIMENSIONS = 128
@@ -37,7 +39,7 @@ class _Look:
     evidence: Evidence
     pictures: dict[str, bytes] = field(default_factory=dict)
     dimensions: list[tuple[np.ndarray, str]] = field(default_factory=list)
-    missing: str = "the run has neither a recording nor latents of this V."
+    missing: str = "no held-out episode has two steps."
 
 
 def write_report(run: RunFolder, output: Path | None = None) -> Path:
@@ -50,7 +52,12 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
     )
     look = _Look(Evidence(_last_job(vae), _last_job(memory), rounds))
     try:
-        _examine(WorldModel(run), look)
+        if not run.best.exists() and not run.memory.exists():
+            only_v = checkpoints.vae_from(run.load("vae"))
+            _examine_v(only_v, recorded_episodes(run, only_v), look)
+        model = WorldModel(run)
+        _examine_m(model, look)
+        _examine_v(model.vae, model.samples(), look)
     except WorldModelsError as error:
         look.missing = str(error)
         log.warning(f"The report leaves out some pictures: {error}")
@@ -107,7 +114,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
     return output
 
 
-def _examine(model: WorldModel, look: _Look) -> None:
+def _examine_m(model: WorldModel, look: _Look) -> None:
     config, vae = model.run.config, model.vae
     with model.latents() as (file, held_out):
         es, rnn = config.es_training, config.rnn_training
@@ -126,19 +133,23 @@ def _examine(model: WorldModel, look: _Look) -> None:
             rewards_vary=_rewards_vary(file, held_out),
             explorer_returns=_explorer_returns(file),
         )
-        rows = np.linspace(0, file.transitions - 1, STATES).astype(int).tolist()
-        z = torch.from_numpy(np.concatenate([file.states(r, r + 1)[:, 0] for r in rows])).float()
-    for dimension, deviation, states in probes.traversals(vae, z)[:MAX_DIMENSIONS]:
-        gaps = [(0, 0), (0, 0), (0, 1), (0, 0)]
-        strip = np.hstack(list(np.pad(as_pictures(states, vae), gaps, constant_values=255)))
-        look.dimensions.append((strip, f"z[{dimension}], deviation {deviation:.2f}"))
 
-    states = np.concatenate([episode.states for episode in model.samples()])
+
+@torch.inference_mode()
+def _examine_v(vae: VAE, episodes: Sequence[Episode], look: _Look) -> None:
+    if not episodes:
+        return
+    states = np.concatenate([episode.states for episode in episodes])
     states = states[np.linspace(0, len(states) - 1, min(STATES, len(states))).astype(int)]
-    unexplained = probes.unexplained_share(states, model.decode(model.encode(states)))
+    z, _ = vae.encode(torch.from_numpy(states))
+    unexplained = probes.unexplained_share(states, vae.decode(z).numpy())
     look.evidence = replace(look.evidence, unexplained=unexplained)
     shown = states[:: max(len(states) // 8, 1)][:8]
-    look.pictures["Reconstructions"] = png_of(reconstruction_figure(vae, shown, "the best agent"))
+    look.pictures["Reconstructions"] = png_of(reconstruction_figure(vae, shown, "a sample"))
+    for dimension, deviation, moved in probes.traversals(vae, z)[:MAX_DIMENSIONS]:
+        gaps = [(0, 0), (0, 0), (0, 1), (0, 0)]
+        strip = np.hstack(list(np.pad(as_pictures(moved, vae), gaps, constant_values=255)))
+        look.dimensions.append((strip, f"z[{dimension}], deviation {deviation:.2f}"))
 
 
 def _rewards_vary(file: Recording, episodes: list[int]) -> bool:
@@ -157,11 +168,10 @@ def _last_job(rows: Sequence[Mapping[str, str]]) -> list[Mapping[str, str]]:
 
 
 def _summary(run: RunFolder, rounds: Sequence[Mapping[str, str]]) -> str:
-    returns = column(rounds, "return_mean")
     text = "No agent has been tried in the real environment."
-    if np.isfinite(returns).any():
-        best = rounds[int(np.nanargmax(returns))].get("round")
-        text = f"The best agent is from round {best}, with {np.nanmax(returns):.1f} in validation."
+    if (best := best_row(rounds)) is not None:
+        number, score = rounds[best].get("round"), column(rounds, "return_mean")[best]
+        text = f"The best agent is from round {number}, with {score:.1f} in validation."
     with suppress(OSError, ValueError, KeyError, TypeError, WorldModelsError):
         scores = json.loads((run.path / "evaluation.json").read_bytes())
         if scores["agent"] == run.best_agent().identity:

@@ -27,6 +27,13 @@ def column(rows: Sequence[Mapping[str, str]], name: str) -> np.ndarray:
     return values
 
 
+def best_row(rounds: Sequence[Mapping[str, str]]) -> int | None:
+    """Which row of rounds.csv is the kept agent's, if that was validated."""
+    kept = np.flatnonzero(column(rounds, "best") == 1)
+    validated = len(kept) and np.isfinite(column(rounds, "return_mean")[kept[-1]])
+    return int(kept[-1]) if validated else None
+
+
 def write_rows(path: Path, rows: Sequence[Mapping[str, object]], key: Sequence[str]) -> int:
     """Add rows, and return how many the file has. One with the `key` of an earlier row replaces
     it, so repeated work adds nothing."""

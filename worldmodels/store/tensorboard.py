@@ -1,6 +1,7 @@
 """Mirrors metrics to TensorBoard's event files."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,8 +24,9 @@ class TensorBoard:
         with writing(self._folder):
             self._writer = self._writer or self._open(str(self._folder), flush_secs=5)
             for name, value in row.items():
-                if isinstance(value, int | float) and name not in _LABELS:
-                    self._writer.add_scalar(f"{table}/{name}", value, step)
+                if name not in _LABELS:
+                    with suppress(ValueError):  # not a number
+                        self._writer.add_scalar(f"{table}/{name}", float(str(value)), step)
 
     def __enter__(self) -> Self:
         return self
