@@ -172,7 +172,7 @@ def dream(
     options["workers"] = options.get("workers") or 1
     with opened(config, run_dir, options, writes=False) as folder:
         used = ["general.", "rnn_training.temperature", "es_training.sampling"]
-        used += ["play."] if play else ["es_training.horizon", "es_training.warm_up"]
+        used += ["play."] if play else ["es_training.warm_up"]
         refuse_unused(folder, options, "a dream", *used)
         model = WorldModel(folder, latest=latest)
         if not play:

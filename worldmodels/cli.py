@@ -166,7 +166,7 @@ def evaluate(as_json: bool, **options: Any) -> None:
 @click.argument("output", required=False, metavar="[OUT.gif|OUT.mp4]")
 @click.option("--play", is_flag=True, help="Open a window and play inside the dream.")
 @click.option("--steps", type=int, help="Decisions to film.  [default: 200]")
-@click.option("--horizon", type=int, help="Steps between the dream's looks at reality.")
+@click.option("--horizon", type=int, help="Steps between looks at reality.  [default: 20]")
 @click.option("--temperature", type=float, help="[default: rnn_training.temperature]")
 @_LATEST
 @_PRETRAINED

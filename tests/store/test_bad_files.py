@@ -1,5 +1,7 @@
 import contextlib
 import pickle
+import re
+import resource
 import shutil
 
 import h5py
@@ -9,9 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import worldmodels
-from tests.toy import FIXTURES, write_numbered
+from tests.toy import FIXTURES, wm, write_numbered
 from worldmodels import WorldModelsError
 from worldmodels.store import weights
+
+
+def capped():
+    resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, 2 * 10**9))
+    resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 
 
 def replace_states(file, **options):
@@ -65,6 +72,16 @@ def test_bad_files_are_refused_by_cause(tmp_path, damage, message):
         damage(file)
     with pytest.raises(WorldModelsError, match=message):
         worldmodels.info(path)
+    assert re.search(message, wm("info", path, preexec_fn=capped).stderr)
+
+
+@pytest.mark.parametrize("command", ["train-vae", "record", "export"])
+def test_a_terabyte_is_refused_by_other_commands_too(tmp_path, command):
+    path = write_numbered(tmp_path / "a.h5", [3, 4])
+    with h5py.File(path, "r+") as file:
+        terabyte(file)
+    result = wm(command, path, *["out"] * (command == "export"), preexec_fn=capped)
+    assert (result.returncode, "the limit is 16 MiB" in result.stderr) == (1, True)
 
 
 @pytest.fixture(scope="module")

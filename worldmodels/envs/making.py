@@ -1,6 +1,7 @@
 """Makes the Gymnasium environment that a config names."""
 
 import importlib
+import os
 import re
 import sys
 from dataclasses import replace
@@ -26,6 +27,8 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> g
         raise WorldModelsError("This needs a simulator: set general.game_name.")
     if render:
         kwargs["render_mode"] = "rgb_array"
+        if is_headless():
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     try:
         found = _find(name)
         if isinstance(found, gym.envs.registration.EnvSpec):
@@ -54,6 +57,12 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> g
         env = Doom(env, general.action_repeat if fast and whole_decisions else 1)
         limit //= env.repeat
     return gym.wrappers.TimeLimit(env, limit)
+
+
+def is_headless() -> bool:
+    """There, SDL prints complaints of its own while it looks for a display."""
+    names = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
+    return sys.platform == "linux" and not any(map(os.environ.get, names))
 
 
 def registration(name: str) -> Any:

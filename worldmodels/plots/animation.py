@@ -47,7 +47,11 @@ def _enlarged(image: Image.Image) -> Image.Image:
 def _save_gif(path: Path, frames: Frames, seconds: float) -> None:
     # One palette for all frames: no flicker, and unchanged pixels cost nothing.
     sample = np.concatenate(frames[:: max(len(frames) // 32, 1)])
-    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
+    # Half of it goes to the common colours, and half to the rare ones, such as a small red car.
+    methods = Image.Quantize.MEDIANCUT, Image.Quantize.MAXCOVERAGE
+    halves = [Image.fromarray(sample).quantize(127, method).getpalette() for method in methods]
+    palette = Image.new("P", (1, 1))
+    palette.putpalette([value for half in halves for value in (half or [])[: 3 * 127]])
     images = [
         _enlarged(Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE))
         for frame in frames

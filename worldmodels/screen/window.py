@@ -1,7 +1,5 @@
 """A window that shows frames at a steady rate and reads the keyboard."""
 
-import os
-import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pygame
 
+from worldmodels.envs.making import is_headless
 from worldmodels.errors import WorldModelsError
 
 WIDTH, HEIGHT = 720, 540  # the most room for the picture
@@ -86,9 +85,8 @@ class Window:
 
 
 def _open_display() -> bool:
-    named = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")))
-    if sys.platform == "linux" and not named:
-        return False  # SDL would print complaints of its own while it looked
+    if is_headless():
+        return False
     try:
         pygame.display.init()
     except pygame.error:

@@ -18,6 +18,7 @@ from worldmodels.progress import log
 from worldmodels.world_model import WorldModel, recorded_episodes
 
 STEPS, MAX_STEPS = 200, 1000
+HORIZON = 20
 
 
 def film_dream(
@@ -31,7 +32,7 @@ def film_dream(
     check_animation_path(output)
     settings = model.run.config.es_training
     steps = STEPS if steps is None else steps
-    horizon = settings.horizon if horizon is None else horizon
+    horizon = HORIZON if horizon is None else horizon
     if not 1 <= steps <= MAX_STEPS or horizon < 1:
         raise WorldModelsError(f"steps must be from 1 to {MAX_STEPS:,}, and horizon at least 1.")
     dream = Dream(model.memory, chosen_temperature(model, temperature), settings.sampling)
