@@ -32,8 +32,10 @@ def test_carracing_drives():
 
 
 def test_takecover_dodges():
-    options = ["eval", "--pretrained", "takecover", "-n", 10, "--json", "--workers", 1]
-    assert json.loads(wm(*options).stdout)["mean"] > 500  # random play lasts about 300
+    options = ["eval", "--pretrained", "takecover", "-n", 10, "--json", "--workers", 2]
+    result = wm(*options, "--quiet")
+    assert json.loads(result.stdout)["mean"] > 500  # random play lasts about 300
+    assert result.stderr == ""
 
 
 def test_the_dream_of_doom_needs_no_doom(monkeypatch):

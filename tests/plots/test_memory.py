@@ -5,6 +5,7 @@ import torch
 import worldmodels
 from tests.toy import QUICK, contents
 from worldmodels import MemoryVisualization, checkpoints
+from worldmodels.plots import memory as drawing
 from worldmodels.plots.canvas import GAP
 from worldmodels.store import weights
 
@@ -19,7 +20,9 @@ def cells_and_labels(finished, memory):
     plot = MemoryVisualization(
         *files, "out", n_episodes=2, n_rollouts=2, step=4, warm_up=2, temperature=0
     )
-    (axes,) = plot._figure(memory, "test").axes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(drawing, "save_figure", lambda path, figure: figure)
+        (axes,) = plot.on_epoch_end(memory, "test").axes
     mosaic, size = np.asarray(axes.images[0].get_array()), 16 + GAP
     cells = mosaic.reshape(4, size, 3, size, 3).swapaxes(1, 2)[:, :, :16, :16]
     return cells, *(
@@ -46,8 +49,8 @@ def test_the_column_t_plus_8_shows_step_t_plus_8(finished, memory):
     plot_z = []
     vae = checkpoints.vae_from(weights.load(finished / "vae.safetensors", "vae"))
     with pytest.MonkeyPatch.context() as patch:
-        decode = MemoryVisualization._decode
-        patch.setattr(MemoryVisualization, "_decode", lambda s, z: plot_z.append(z) or decode(s, z))
+        decode = drawing._decode
+        patch.setattr(drawing, "_decode", lambda v, z: plot_z.append(z) or decode(v, z))
         cells_and_labels(finished, memory)
     np.testing.assert_allclose(plot_z[0], z[0, [2, 6, 10]], atol=1e-5)
     np.testing.assert_allclose(cells[1], vae.decode(z[0, [2, 6, 10]]), atol=1)

@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,9 @@ def registration(name: str) -> Any:
 
 def register(spec: Any) -> None:
     if spec is not None:
+        # Left until the environment is made, its package would warn that the name is taken.
+        with suppress(WorldModelsError, gym.error.Error):
+            _find(spec.id)
         gym.registry[spec.id] = spec
 
 
