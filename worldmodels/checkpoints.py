@@ -96,6 +96,13 @@ def check_shape(file: Recording, shape: tuple[int, ...], user: str, remedy: str 
         )
 
 
+def check_configured_shape(vae: Weights, configured: tuple[int, ...]) -> None:
+    if (shape := tuple(vae.meta["model"]["state_shape"])) != configured:
+        raise WorldModelsError(
+            f"{vae.origin} is for states of shape {shape}, but general.state_shape is {configured}."
+        )
+
+
 def bundle(vae: Weights, memory: Weights, controller: Weights) -> Weights:
     """A whole agent as one file's worth of weights."""
     check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")

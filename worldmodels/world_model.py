@@ -43,9 +43,9 @@ class WorldModel:
             )
             with suppress(WorldModelsError):
                 self.agent = run.latest_agent()
-        self.vae = checkpoints.vae_from(self.vae_weights)
-        self.memory = checkpoints.memory_from(memory)
-        self.mind = None if self.agent is None else Mind(self.agent)
+        self.mind = mind = None if self.agent is None else Mind(self.agent)
+        self.vae = mind.vae if mind else checkpoints.vae_from(self.vae_weights)
+        self.memory = mind.memory if mind else checkpoints.memory_from(memory)
         self._latent_files = [run.path / name for name in memory.meta.get("latents", [])]
 
     @property
@@ -105,11 +105,8 @@ class WorldModel:
         general = self.run.env
         if self.agent is not None:
             check_agent_fits(self.agent, task_of(general))
-        elif general.state_shape != self.vae.state_shape:
-            raise WorldModelsError(
-                f"{self.vae_weights.origin} is for states of shape {self.vae.state_shape}, but "
-                f"general.state_shape is {general.state_shape}."
-            )
+        else:
+            checkpoints.check_configured_shape(self.vae_weights, general.state_shape)
         request = Play(
             general,
             self.agent or find_player(general.generating_agent),

@@ -93,17 +93,14 @@ def train_es(
 def _task(run: RunFolder, vae: Weights, memory: Memory, recorded: dict[str, Any]) -> Task:
     """From the simulator if it is to be used; else from what the recording and config say."""
     general, space = run.config.general, memory.codec.space
-    shape = tuple(vae.meta["model"]["state_shape"])
-    if shape != general.state_shape:
-        raise WorldModelsError(
-            f"{vae.origin} is for states of shape {shape}, but general.state_shape is "
-            f"{general.state_shape}."
-        )
+    checkpoints.check_configured_shape(vae, general.state_shape)
     settings = run.config.es_training
     if settings.world == "dream" and not (general.game_name and settings.validation_episodes):
         known = general.model_dump(include={"crop_range", "action_repeat", "observation_key"})
         known |= {"env_id": general.game_name} | recorded
-        return Task.model_validate(known | {"action_space": space, "state_shape": shape})
+        return Task.model_validate(
+            known | {"action_space": space, "state_shape": general.state_shape}
+        )
     task = task_of(run.env)
     if not task.action_space.holds(space):
         raise WorldModelsError(
