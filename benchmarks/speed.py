@@ -16,7 +16,7 @@ from worldmodels.agent import Mind, MindPolicy
 from worldmodels.dreaming import Dream, Starts, Trial, dream_returns
 from worldmodels.envs.simulator import Simulator
 from worldmodels.run_folder import find_agent
-from worldmodels.workers import keep_freed_memory
+from worldmodels.workers.jobs import keep_freed_memory
 
 CONFIG = load_config("carracing")
 

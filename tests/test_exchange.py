@@ -17,6 +17,7 @@ from tests.toy import FIXTURES, QUICK, contents, toy, wm
 from tests.toy_envs import Counting, Shapes
 from worldmodels import WorldModelsError, checkpoints
 from worldmodels.keras_bridge import export_keras
+from worldmodels.models.patches import from_patches
 from worldmodels.store import weights
 from worldmodels.store.metrics import read_rows
 from worldmodels.store.recording import Recording
@@ -170,6 +171,7 @@ def test_a_run_folder_with_only_imported_data_trains_an_agent():
         ((5,), "light"),
         ((21, 30, 1), 2),
         ((16, 16, 3), 3),
+        ((16, 24, 3), "patches"),
     ],
 )
 def test_keras_models_match_torch(tmp_path, shape, decoder):
@@ -179,6 +181,8 @@ def test_keras_models_match_torch(tmp_path, shape, decoder):
     sizes = {"state_shape": shape, "latent_dim": 6, "channels": 4, "decoder": decoder}
     if isinstance(decoder, int):
         sizes |= {"decoder": "light", "keypoints": decoder}
+    if patches := decoder == "patches":
+        sizes |= {"decoder": "light", "patch_size": 4}
     vae = checkpoints.new_vae(sizes).requires_grad_(False)
     for parameter in vae.parameters():
         parameter *= 2
@@ -192,11 +196,10 @@ def test_keras_models_match_torch(tmp_path, shape, decoder):
     mean, log_var = vae.encode(states)
     ours = encoder.predict_on_batch(states.numpy() / (255 if vae.pixels else 1))
     np.testing.assert_allclose(ours, [mean, log_var], atol=1e-4, rtol=0)
-    expected = (
-        (vae._decode(mean).permute(0, 2, 3, 1) + 0.5).clamp(0, 1)
-        if vae.pixels
-        else vae.decode(mean)
-    )
+    expected = vae._decode(mean) if vae.pixels else vae.decode(mean)
+    if vae.pixels:
+        frames = from_patches(expected, shape) if patches else expected.permute(0, 2, 3, 1)
+        expected = (frames + 0.5).clamp(0, 1)
     assert expected.std() > 0.01
     np.testing.assert_allclose(decoder.predict_on_batch(mean.numpy()), expected, atol=1e-4, rtol=0)
 

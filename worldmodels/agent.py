@@ -1,7 +1,6 @@
 """V, M and C put together to act."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from worldmodels.models.controller import controller_outputs
 from worldmodels.models.mdn_rnn import State
 from worldmodels.store.weights import Weights
 from worldmodels.task import NOISE_MEMORY, NOISE_STEP, Task
+from worldmodels.threads import torch_threads
 
 
 class Mind:
@@ -111,18 +111,7 @@ class Agent:
         """The action for `env.step`. Call it once for each step, with the raw observation."""
         task = self._mind.task
         if self._steps % task.action_repeat == 0:
-            with one_thread():
+            with torch_threads(1):
                 self._action = self._policy.act(self._preprocess(observation)[None], np.arange(1))
         self._steps += 1
         return task.action_space.to_env(self._action[0])
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Rounding depends on the thread count, and an episode magnifies it. So all play uses one."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -169,7 +169,8 @@ def dream(
     if play and (output, steps, horizon) != (None, None, None):
         raise WorldModelsError("Playing writes no file, and takes neither steps nor a horizon.")
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
-    options["workers"] = options.get("workers") or 1
+    if options.get("cluster") is None:
+        options["workers"] = options.get("workers") or 1
     with opened(config, run_dir, options, writes=False) as folder:
         used = ["general.", "rnn_training.temperature", "es_training.sampling"]
         used += ["play."] if play else ["es_training.warm_up"]

@@ -36,7 +36,8 @@ _COMMON = [
     ),
     _SET,
     click.option("--seed", type=int, help="The run's seed; for eval and dream, an episode's."),
-    click.option("--workers", type=int, help="Processes that play.  [default: a core each, to 8]"),
+    click.option("--workers", type=int, help="Worker processes.  [default: a core each, to 8]"),
+    click.option("--cluster", metavar="ADDRESS", help="Use a Dask scheduler's workers instead."),
     click.option("--device", metavar="NAME", help="Where networks train.  [default: cpu]"),
     click.option("--quiet", is_flag=True, help="Show only warnings and the result."),
     _DEBUG,
@@ -256,7 +257,7 @@ def _call(name: str, *, debug: bool, assignments: tuple[str, ...] = (), **option
         # Whatever an environment prints must not mix with the result.
         with redirect_stdout(sys.stderr):
             from worldmodels.config.loading import parse_assignments
-            from worldmodels.workers import keep_freed_memory
+            from worldmodels.workers.jobs import keep_freed_memory
 
             keep_freed_memory()
             if assignments:

@@ -2,8 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,13 @@ from worldmodels.store.atomic import locked, writing
 from worldmodels.store.recording import PathLike, Recording, open_all
 from worldmodels.store.weights import Weights
 from worldmodels.store.writer import EpisodeWriter, settle
+from worldmodels.threads import torch_threads
+from worldmodels.workers import Workers
+from worldmodels.workers.jobs import Shared
 
 BATCH = 64
+JOB_BYTES = 2 << 20
+JOB_BATCHES = 32
 PART_STEPS = 20_000
 Encoder = Callable[[np.ndarray], np.ndarray]  # states [B, ...] to mean and log variance [B, 2, Z]
 
@@ -37,33 +43,48 @@ def convert_data_with_vae(
     """
     recording, output = Path(recording).expanduser(), Path(output).expanduser()
     if isinstance(vae, str | os.PathLike):
-        return convert(weights.load(Path(vae).expanduser(), "vae"), recording, output, device)
+        checkpoint = weights.load(Path(vae).expanduser(), "vae")
+        return convert(checkpoint, recording, output, Workers(1), torch.device(device))
     if not hasattr(vae, "predict_on_batch"):
         raise WorldModelsError(f"Give a checkpoint's path or a Keras encoder, not {type(vae)}.")
     encode, shape, identity = wrap_encoder(vae)
     settle(recording)
     with open_all([recording], latent=False) as (source,):
         checkpoints.check_shape(source, shape, "the Keras encoder")
-        _write(source, output, encode, identity, {})
+        _write(source, output, Workers(1), Shared(identity, lambda: encode), identity, {})
     return output
 
 
-def convert(vae: Weights, recording: Path, output: Path, device: Any) -> Path:
-    model = checkpoints.place(checkpoints.vae_from(vae), torch.device(device))
+def convert(
+    vae: Weights, recording: Path, output: Path, workers: Workers, device: torch.device
+) -> Path:
+    shape = checkpoints.vae_from(vae).state_shape
+    encoder = Shared(f"encode {vae.key}", partial(_encoder, vae, device))
+    settle(recording)
+    with open_all([recording], latent=False) as (source,):
+        checkpoints.check_shape(source, shape, vae.origin)
+        _write(source, output, workers, encoder, vae.identity, {"config": vae.meta.get("config")})
+    return output
+
+
+def _encoder(vae: Weights, device: torch.device) -> Encoder:
+    model = checkpoints.place(checkpoints.vae_from(vae), device)
 
     @torch.inference_mode()
     def encode(states: np.ndarray) -> np.ndarray:
-        return torch.stack(model.encode(torch.from_numpy(states).to(device)), 1).cpu().numpy()
+        with torch_threads(1):
+            return torch.stack(model.encode(torch.from_numpy(states).to(device)), 1).cpu().numpy()
 
-    settle(recording)
-    with open_all([recording], latent=False) as (source,):
-        checkpoints.check_shape(source, model.state_shape, vae.origin)
-        _write(source, output, encode, vae.identity, {"config": vae.meta.get("config")})
-    return output
+    return encode
 
 
 def _write(
-    source: Recording, output: Path, encode: Encoder, vae: str, extra: dict[str, Any]
+    source: Recording,
+    output: Path,
+    workers: Workers,
+    encoder: Shared[Encoder],
+    vae: str,
+    extra: dict[str, Any],
 ) -> None:
     if not len(source):
         raise WorldModelsError(f"convert needs at least 1 episode, and {source.path} has none.")
@@ -77,7 +98,8 @@ def _write(
         with EpisodeWriter(target, meta | extra, latent=True) as writer:
             if writer.sources != source.digests[: len(writer)].tolist():
                 raise WorldModelsError(f"{target} was begun from another recording. Remove it.")
-            _encode_rest(source, writer, encode)
+            done = workers.map(_encode_each, encoder, _jobs(source, len(writer)))
+            _write_rest(source, writer, (batch for batches in done for batch in batches))
         if target != output:
             settle(output)  # or the old V's leftover parts would be joined to the new file
             with writing(output):
@@ -101,19 +123,39 @@ def _current_vae(output: Path, source: Recording) -> str | None:
     raise WorldModelsError(f"{output} holds {problem}. It is unchanged; choose another path.")
 
 
-def _encode_rest(source: Recording, writer: EpisodeWriter, encode: Encoder) -> None:
+def _batches(source: Recording, first_episode: int) -> Iterator[np.ndarray]:
+    """Each episode's states, then its final one. Batches never span episodes, so a latent does not
+    depend on where work was resumed."""
+    for index in range(first_episode, len(source)):
+        start, stop = source.span(index)
+        for first in range(start, stop, BATCH):
+            yield source.as_inputs(source.states(first, min(first + BATCH, stop)))
+        if (final := source.final_state(index)) is not None:
+            yield source.as_inputs(final)
+
+
+def _jobs(source: Recording, first_episode: int) -> Iterator[list[np.ndarray]]:
+    job: list[np.ndarray] = []
+    for batch in _batches(source, first_episode):
+        job.append(batch)
+        if len(job) == JOB_BATCHES or sum(part.nbytes for part in job) >= JOB_BYTES:
+            yield job
+            job = []
+    if job:
+        yield job
+
+
+def _encode_each(encode: Encoder, job: list[np.ndarray]) -> list[np.ndarray]:
+    return [encode(batch) for batch in job]
+
+
+def _write_rest(source: Recording, writer: EpisodeWriter, encoded: Iterator[np.ndarray]) -> None:
     waiting: list[Episode] = []
     with bar("convert", source.transitions, "frames", int(source.bounds[len(writer)])) as progress:
         for index in range(len(writer), len(source)):
-            # Batches never span episodes, so a latent does not depend on where work was resumed.
-            start, stop = source.span(index)
-            latents = np.concatenate([
-                encode(source.as_inputs(source.states(first, min(first + BATCH, stop))))
-                for first in range(start, stop, BATCH)
-            ])  # fmt: skip
+            latents = np.concatenate([next(encoded) for _ in range(*source.span(index), BATCH)])
             episode = source.episode(index, latents)
-            final = episode.final_state
-            final = None if final is None else encode(source.as_inputs(final))[0]
+            final = None if episode.final_state is None else next(encoded)[0]
             waiting.append(replace(episode, final_state=final, source=int(source.digests[index])))
             progress.update(len(episode))
             if sum(map(len, waiting)) >= PART_STEPS or len(waiting) == 512:

@@ -1,6 +1,6 @@
 """M as an environment: imagined episodes that start from recorded moments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from worldmodels.models.controller import controller_outputs
 from worldmodels.models.mdn_rnn import Memory, State
 from worldmodels.store.recording import Recording
 from worldmodels.task import NOISE_MEMORY, NOISE_STEP
+
+STARTS_AT_ONCE = 512
 
 
 class Starts(NamedTuple):
@@ -60,6 +62,9 @@ class Dream:
         """The next latents, the rewards, and the chances that the episodes ended."""
         self.state = self.memory.step(self.z, actions, self.state)
         mixture, reward, end_logit = self.memory.predict(self.z, self.state.h)
+        if not self.temperature and self._sampling != "mixture":
+            self.z = mixture.average()
+            return self.z, reward, end_logit.sigmoid()
         shape = self.z.shape[1:]
         normal = self._shared(self._rng.standard_normal(shape, np.float32))
         if self._surprises:
@@ -89,6 +94,7 @@ class Trial:
     # by leaving the region where M has seen data.
     cap: float | None = None
     cap_window: int = 1
+    tail: int = 0  # steps past the horizon for which the last reward is taken to go on
 
 
 @torch.inference_mode()
@@ -102,18 +108,34 @@ def dream_returns(
 ) -> Tensor:
     """Imagined return of each controller from each start, `[P, B]`."""
     # Every controller meets the same starts and the same noise, so ranks reflect skill, not luck.
-    z = dream.reset(starts, rng, len(population))
-    alive, drift = z.new_ones(z.shape[:2]), z.new_zeros(z.shape[1], codec.n_outputs)
-    rewards = []
-    for _ in range(trial.horizon):
-        fresh = torch.from_numpy(rng.standard_normal(drift.shape, np.float32)).to(z.device)
-        drift = NOISE_MEMORY * drift + NOISE_STEP * fresh
-        outputs = controller_outputs(population, z, dream.state.h)
-        z, reward, ended = dream.step(codec.actions(outputs, trial.action_noise * drift))
-        rewards.append(
-            alive * (reward.clamp(*trial.reward_range) if trial.reward_range else reward)
-        )
+    drift = dream.reset(starts, rng, len(population)).new_zeros(len(starts.z), codec.n_outputs)
+
+    def act(_: int) -> Tensor:
+        fresh = torch.from_numpy(rng.standard_normal(drift.shape, np.float32)).to(drift.device)
+        drift.mul_(NOISE_MEMORY).add_(NOISE_STEP * fresh)
+        outputs = controller_outputs(population, dream.z, dream.state.h)
+        return codec.actions(outputs, trial.action_noise * drift)
+
+    return _returns(dream, act, trial)
+
+
+@torch.inference_mode()
+def plan_returns(
+    dream: Dream, plans: Tensor, starts: Starts, trial: Trial, rng: np.random.Generator
+) -> Tensor:
+    """Imagined return of each fixed sequence of actions `[P, T, A]` from each start, `[P, B]`."""
+    dream.reset(starts, rng, len(plans))
+    return _returns(dream, lambda t: plans[:, t, None].expand(-1, len(starts.z), -1), trial)
+
+
+def _returns(dream: Dream, act: Callable[[int], Tensor], trial: Trial) -> Tensor:
+    alive, rewards = dream.z.new_ones(dream.z.shape[:2]), []
+    for t in range(trial.horizon):
+        _, reward, ended = dream.step(act(t))
+        reward = reward.clamp(*trial.reward_range) if trial.reward_range else reward
+        rewards.append(alive * reward)
         alive = alive * (1 - ended)
+    rewards += [alive * reward] * trial.tail
     if trial.cap is None:
         return torch.stack(rewards).sum(0)
     windows = torch.stack(rewards).split(trial.cap_window)
@@ -126,6 +148,10 @@ def starts_at(
 ) -> Starts:
     """The starts at rows of latent files, after up to `warm_up` steps of the same episode, with
     the surprises of the `ahead` steps that followed. Past an episode's end those are NaN."""
+    if len(moments) > STARTS_AT_ONCE:
+        firsts = range(0, len(moments), STARTS_AT_ONCE)
+        parts = [starts_at(memory, moments[i : i + STARTS_AT_ONCE], warm_up, ahead) for i in firsts]
+        return Starts(*map(torch.cat, zip(*parts, strict=True)))
     length = warm_up + 1 + ahead
     z = np.zeros((len(moments), length, memory.latent_dim), np.float32)
     actions = np.zeros((len(moments), length, memory.codec.space.dim), np.float32)

@@ -1,16 +1,19 @@
 """How a population of controllers is scored, in the dream or in the real environment."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from worldmodels import seeding
 from worldmodels.config.schema import at_round
-from worldmodels.dreaming import Dream, Starts, Trial, dream_returns
+from worldmodels.dream_jobs import Dreamers
+from worldmodels.dreaming import Starts, Trial
+from worldmodels.errors import WorldModelsError
 from worldmodels.models.actions import ActionCodec
-from worldmodels.models.mdn_rnn import Memory
 from worldmodels.play import Play, play
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.weights import Weights
@@ -22,46 +25,98 @@ REVIEW_EVERY = 20  # generations between searches for hard starts
 REVIEW_STARTS = 1024
 
 
+def trial_of(run: RunFolder) -> Trial:
+    es, clip = run.config.es_training, run.config.rnn_training.reward_clip
+    cap = None if es.reward_cap is None else at_round(es.reward_cap, run.round)
+    return Trial(es.horizon, es.action_noise, clip, cap, es.cap_window, es.tail)
+
+
 class DreamFitness:
     """Most starts are easy for every candidate and say little. So a share of them is drawn from
     those on which the population has lately done worst."""
 
-    def __init__(self, run: RunFolder, memory: Memory, codec: ActionCodec, starts: Starts) -> None:
-        self._run, self._codec, self._starts = run, codec, starts
-        self._settings = es = run.config.es_training
-        rnn = run.config.rnn_training
-        cap = None if es.reward_cap is None else at_round(es.reward_cap, run.round)
-        self._trial = Trial(es.horizon, es.action_noise, rnn.reward_clip, cap, es.cap_window)
-        self._dream = Dream(memory, rnn.temperature, es.sampling)
+    def __init__(self, run: RunFolder, memory: Weights, starts: Starts) -> None:
+        self._run, self._count, self._trial = run, len(starts.z), trial_of(run)
+        self._returns = Dreamers(run, memory, starts, run.config.rnn_training.temperature).returns
         self._chances: np.ndarray | None = None
 
     def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
+        settings, count = self._run.config.es_training, self._count
         rng = seeding.generator(self._run.seed, "dream", self._run.round, generation)
-        count, share = len(self._starts.z), self._settings.hard_starts
-        if share and generation % REVIEW_EVERY == 0:
+        if (share := settings.hard_starts) and generation % REVIEW_EVERY == 0:
             tried = rng.permutation(count)[:REVIEW_STARTS]
             returns = self._returns(population[:2], tried, self._trial, rng).mean(0)
             self._chances = np.full(count, (1 - share) / count)
             self._chances[tried] += share * shortfall_shares(returns.astype(np.float64))
-        chosen = rng.choice(count, self._settings.n_episodes, p=self._chances)
+        chosen = rng.choice(count, settings.n_episodes, p=self._chances)
         return self._returns(population, chosen, self._trial, rng).mean(1)
 
     def expected_return(self, controller: np.ndarray) -> float:
-        """What M expects from ordinary starts, with no cap and no noise on the actions."""
-        plain = replace(self._trial, cap=None, action_noise=0.0)
-        rows, rng = np.arange(len(self._starts.z))[:REVIEW_STARTS], seeding.generator("score")
+        """What M expects from ordinary starts: no cap, no tail and no noise on the actions."""
+        plain = replace(self._trial, cap=None, action_noise=0.0, tail=0)
+        rows, rng = np.arange(self._count)[:REVIEW_STARTS], seeding.generator("score")
         return float(self._returns(controller[None], rows, plain, rng).mean())
 
-    def _returns(
-        self, population: np.ndarray, rows: np.ndarray, trial: Trial, rng: np.random.Generator
-    ) -> np.ndarray:
-        controllers, starts = (
-            torch.from_numpy(population).to(self._run.device),
-            self._starts.take(rows),
-        )
-        return (
-            dream_returns(self._dream, self._codec, controllers, starts, trial, rng).cpu().numpy()
-        )
+
+class PlanFitness:
+    """An action is worth the best imagined return among plans that begin with it. A controller is
+    worth the actions that it picks at the starts.
+
+    So a controller is judged only on latents as sharp as those it will really see, and each start
+    is dreamt once for all generations.
+    """
+
+    def __init__(self, run: RunFolder, memory: Weights, codec: ActionCodec, starts: Starts) -> None:
+        if len(codec.choices) != 1:
+            raise WorldModelsError(
+                f"es_training.plans needs one discrete action, not {codec.space}. Set it to 0."
+            )
+        self._run, self._codec = run, codec
+        # With noise, the best plan would be the one that happens to suit it.
+        self._returns = Dreamers(run, memory, starts, temperature=0.0).returns
+        ones = starts.z.new_ones(len(starts.z), 1)
+        self._features = torch.cat([starts.z, starts.h, ones], 1).cpu().numpy()
+
+    @cached_property
+    def _worths(self) -> np.ndarray:
+        """`[starts, choices]`"""
+        settings, (choices,) = self._run.config.es_training, self._codec.choices
+        plans = make_plans(choices, settings.plans, settings.horizon)
+        actions = (plans.reshape(-1, settings.horizon, 1) + self._codec.space.bounds[0]).astype("f")
+        rows, rng = np.arange(len(self._features)), seeding.generator(self._run.seed, "plans")
+        returns = self._returns(actions, rows, trial_of(self._run), rng, planned=True)
+        return returns.reshape(choices, -1, len(rows)).max(1).T.astype(np.float64)
+
+    @cached_property
+    def _stakes(self) -> np.ndarray:
+        return np.ptp(self._worths, axis=1) + 1e-9
+
+    def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
+        # Starts are drawn by how much the choice matters there, and weighted back.
+        rng, stakes = seeding.generator(self._run.seed, self._run.round, generation), self._stakes
+        count = self._run.config.es_training.n_episodes
+        rows = rng.choice(len(stakes), count, p=stakes / stakes.sum())
+        worths = self._worths[rows]
+        regrets = (worths.max(1, keepdims=True) - worths) / stakes[rows, None]
+        weights = population.transpose(2, 0, 1).reshape(-1, population.shape[1])
+        outputs = (weights @ self._features[rows].T).reshape(-1, len(population), count)
+        if len(outputs) == 1:  # a choice between two has one output
+            outputs = np.concatenate([np.zeros_like(outputs), outputs])
+        # A softmax in place of the largest output, so that a wide margin counts for more.
+        odds = np.exp(outputs - outputs.max(0))
+        regret = ((odds * regrets.T[:, None].astype("f")).sum(0) / odds.sum(0)).mean(1)
+        return self._worths.max(1).mean() - stakes.mean() * regret.astype(np.float64)
+
+
+def make_plans(choices: int, each: int, horizon: int) -> np.ndarray:
+    """Up to `each` plans for every first action, `[choices, plans, horizon]`. One holds it to the
+    end; the others switch once, to each other action in turn, at times that are spread evenly on
+    a log scale."""
+    others = max(choices - 1, 1)
+    times = np.geomspace(1, horizon, math.ceil((each - 1) / others) + 2)[1:-1].round()
+    switches = [(horizon, 0), *((time, by + 1) for time in times for by in range(others))][:each]
+    shifts = np.array([(np.arange(horizon) >= time) * by for time, by in switches])
+    return (np.arange(choices)[:, None, None] + shifts) % choices
 
 
 def shortfall_shares(returns: np.ndarray) -> np.ndarray:

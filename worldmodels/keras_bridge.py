@@ -31,11 +31,15 @@ def export_keras(vae: Weights, folder: Path) -> Path:
     offset, scale = model.offset.numpy(), model.scale.numpy()
 
     states = keras.Input(model.state_shape)
-    x = (
-        layers.Rescaling(2, -1)(states)
-        if model.pixels
-        else _dense(keras, states, np.diag(1 / scale), -offset / scale)
-    )
+    if size := model.patch_size:
+        height, width, channels = model.state_shape
+        grid = height // size, size, width // size, size * channels
+        x = layers.Permute((1, 3, 2, 4))(layers.Reshape(grid)(layers.Rescaling(1, -0.5)(states)))
+        x = layers.Reshape((-1, size * size * channels))(x)
+    elif model.pixels:
+        x = layers.Rescaling(2, -1)(states)
+    else:
+        x = _dense(keras, states, np.diag(1 / scale), -offset / scale)
     x = _translate(keras, model.encoder[:-1], x)
     last: Any = model.encoder[-1]
     if isinstance(last, Locate):
@@ -48,6 +52,9 @@ def export_keras(vae: Weights, folder: Path) -> Path:
 
     z = keras.Input((model.latent_dim,))
     x = _translate(keras, model.decoder, z)
+    if size:
+        x = layers.Reshape((grid[0], grid[2], grid[1], grid[3]))(x)
+        x = layers.Reshape(model.state_shape)(layers.Permute((1, 3, 2, 4))(x))
     if model.pixels:
         spare = [
             (0, have - want) for have, want in zip(x.shape[1:3], model.state_shape, strict=False)
@@ -89,7 +96,10 @@ def _translate(keras: Any, network: Any, x: Any) -> Any:
                     _apply(layers.Conv2DTranspose(*sizes), x, weights)
                 )
         elif isinstance(module, nn.Flatten):
-            x = layers.Flatten()(layers.Permute((3, 1, 2))(x))  # torch flattens channels first
+            # Torch flattens an image channels first.
+            x = layers.Flatten()(layers.Permute((3, 1, 2))(x) if len(x.shape) == 4 else x)
+        elif isinstance(module, nn.Unflatten):
+            x = layers.Reshape(module.unflattened_size)(x)
         elif isinstance(module, Paint):
             x = _paint(keras, module, x)
         elif isinstance(module, Grid):

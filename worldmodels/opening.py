@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     overrides: Mapping[str, Any] | None  # {"section.key": value}, like --set
     seed: int | None
     workers: int | None
+    cluster: str | None  # a Dask scheduler's address
     device: str | None
     quiet: bool
 
@@ -47,8 +48,11 @@ def opened(
     RunFolder.read(path, config, overrides)
     device, count = _device(options.get("device") or "cpu"), options.get("workers")
     Workers(count)
+    if (cluster := options.get("cluster")) is not None and count is not None:
+        raise WorldModelsError("A cluster has its own workers: leave out --workers.")
     with ExitStack() as stack:
         stack.enter_context(reporting(options.get("quiet", False)))
+        remote = None if cluster is None else stack.enter_context(Workers(cluster=cluster))
         if writes:
             stack.enter_context(locked(path / ".lock", path))
         folder = RunFolder.read(path, config, overrides)
@@ -64,7 +68,7 @@ def opened(
                 stack.enter_context(folder.mirroring())
             stack.enter_context(folder.applying_changes())
         processes = folder.config.es_training.processes
-        folder.workers = stack.enter_context(Workers(count or max(processes, 0) or None))
+        folder.workers = remote or stack.enter_context(Workers(count or max(processes, 0) or None))
         folder.device = device
         stack.callback(close_simulators)
         # numpy's threads would only fight torch's for the same cores.

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from worldmodels.agent import Mind, MindPolicy, Noise, one_thread
+from worldmodels.agent import Mind, MindPolicy, Noise
 from worldmodels.config.schema import General
 from worldmodels.envs import making
 from worldmodels.envs.simulator import Simulator
@@ -16,7 +17,9 @@ from worldmodels.explore import Explorers
 from worldmodels.rollout import Policy, rollout
 from worldmodels.store.weights import Weights
 from worldmodels.task import Task
+from worldmodels.threads import torch_threads
 from worldmodels.workers import Workers
+from worldmodels.workers.jobs import Shared
 
 # Kept from job to job, because some simulators take seconds to start.
 _simulators: dict[tuple[str, bool, bool], list[Simulator]] = {}
@@ -52,9 +55,17 @@ class Play:
 def play(workers: Workers, request: Play) -> Iterator[list[Episode]]:
     """Batches of finished episodes, in the seeds' order."""
     # A script may have registered the environment in this process only.
-    request = replace(request, registration=making.registration(request.general.game_name))
+    registration, agent = making.registration(request.general.game_name), request.agent
+    shared = Shared(agent if isinstance(agent, str) else agent.key, partial(load_player, agent))
+    request = replace(request, agent="", registration=registration)
     firsts = range(0, len(request.seeds), request.batch)
-    return workers.map(_play_batch, (request.part(first, request.batch) for first in firsts))
+    return workers.map(
+        _play_batch, shared, (request.part(first, request.batch) for first in firsts)
+    )
+
+
+def load_player(agent: str | Weights) -> str | Mind:
+    return agent if isinstance(agent, str) else Mind(agent)
 
 
 def task_of(general: General) -> Task:
@@ -82,7 +93,7 @@ def close_simulators() -> None:
             simulator.close()
 
 
-def _play_batch(job: Play) -> list[Episode]:
+def _play_batch(player: str | Mind, job: Play) -> list[Episode]:
     making.register(job.registration)
     key = job.general.model_dump_json(), job.fast, job.watched
     if key not in _simulators:
@@ -90,21 +101,23 @@ def _play_batch(job: Play) -> list[Episode]:
     held = _simulators.setdefault(key, [])
     while len(held) < len(job.seeds):
         held.append(Simulator(job.general, fast=job.fast, watched=job.watched))
-    return play_here(held[: len(job.seeds)], job)
+    return play_here(held[: len(job.seeds)], job, player)
 
 
-def play_here(simulators: Sequence[Simulator], job: Play) -> list[Episode]:
-    """One batch, in this process."""
+def play_here(
+    simulators: Sequence[Simulator], job: Play, player: str | Mind | None = None
+) -> list[Episode]:
+    """One batch, in this process. `player` is the job's agent, if that is loaded already."""
     film: list[np.ndarray] = []
 
     def shoot() -> None:
         if len(film) < job.film:
             film.append(simulators[0].picture())
 
-    with one_thread():
+    with torch_threads(1):
         episodes = rollout(
             simulators,
-            _policy(job, simulators[0].task),
+            _policy(player or load_player(job.agent), job, simulators[0].task),
             job.seeds,
             keep_states=job.keep_states,
             stall_limit=job.stall_limit,
@@ -116,9 +129,8 @@ def play_here(simulators: Sequence[Simulator], job: Play) -> list[Episode]:
     return episodes
 
 
-def _policy(job: Play, task: Task) -> Policy:
-    if isinstance(job.agent, str):
-        return Explorers(job.agent, task.action_space, job.hold, job.seeds)
-    mind = Mind(job.agent)
-    noise = None if job.noise is None else Noise(mind.codec, job.noise, job.hold, job.seeds)
-    return MindPolicy(mind, len(job.seeds), controllers=job.controllers, noise=noise)
+def _policy(player: str | Mind, job: Play, task: Task) -> Policy:
+    if isinstance(player, str):
+        return Explorers(player, task.action_space, job.hold, job.seeds)
+    noise = None if job.noise is None else Noise(player.codec, job.noise, job.hold, job.seeds)
+    return MindPolicy(player, len(job.seeds), controllers=job.controllers, noise=noise)

@@ -33,7 +33,8 @@ _RECORDED = {
 } | {"general.game_name": "env_id", "general.render": "rendered", "general.state_shape": "shape"}
 _BAKED_IN = {
     "vae": [
-        f"vae_training.{key}" for key in ("latent_space_dim", "channels", "decoder", "keypoints")
+        f"vae_training.{key}"
+        for key in ("latent_space_dim", "channels", "decoder", "keypoints", "patch_size")
     ],
     "memory": [f"rnn_training.{key}" for key in ("hidden_units", "input_layers", "n_gaussians")],
 }
@@ -148,6 +149,13 @@ class RunFolder:
                 "env_kwargs, name it yourself once, with --set general.game_name=NAME."
             )
         return self.config.general
+
+    @property
+    def network_workers(self) -> tuple[Workers, torch.device]:
+        """Who converts and dreams, and on what. An accelerator is this process's alone."""
+        if self.device.type == "cpu" or self.workers.remote:
+            return self.workers, torch.device("cpu")
+        return Workers(1), self.device
 
     def file(self, name: str) -> Path:
         """Paths in a config are relative to the run folder, so that it can be moved."""

@@ -18,8 +18,10 @@ from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
 from worldmodels.store import weights
 from worldmodels.store.batches import HDF5DataGenerator
+from worldmodels.store.prefetch import prefetched
 from worldmodels.store.recording import Recording
 from worldmodels.store.weights import Weights, prefixed
+from worldmodels.threads import torch_threads
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +33,7 @@ VALIDATION_BATCHES = 32
 # Settings that do not change what an epoch computes.
 _INCIDENTAL = {
     "epochs", "patience", "pictures", "logs_dir", "ckpt_path", "temperature",
-    "rend_n_episodes", "rend_n_rollouts", "rend_step",
+    "rend_n_episodes", "rend_n_rollouts", "rend_step", "threads",
 }  # fmt: skip
 
 
@@ -53,6 +55,7 @@ class Lesson(Generic[Model]):
     loss: Callable[[Model, Any, np.random.Generator], Tensor]
     validate: Callable[[Model], dict[str, float]]  # has at least "val_loss"
     batches: HDF5DataGenerator
+    read_ahead: int = 2  # groups of batches
     max_gradient: float | None = None
     callbacks: Sequence[Callback] = ()
 
@@ -61,6 +64,11 @@ def fit(run: RunFolder, lesson: Lesson[Model]) -> dict[str, float]:
     """Train on from the checkpoint, if there is one. Returns the best epoch's validation figures,
     or nothing if no epoch was kept."""
     settings: Training = getattr(run.config, lesson.section)
+    with torch_threads(settings.threads):
+        return _fit(run, lesson, settings)
+
+
+def _fit(run: RunFolder, lesson: Lesson[Model], settings: Training) -> dict[str, float]:
     job = seeding.fingerprint(lesson.meta, settings.essence(_INCIDENTAL), run.seed, run.round)
     saved = weights.load_if_present(lesson.checkpoint, lesson.kind)
     if saved is not None and saved.meta.get("model") != lesson.meta["model"]:
@@ -201,26 +209,12 @@ class Trainer(Generic[Model]):
     def epoch(self, on_step: Callable[[], object]) -> dict[str, float]:
         lesson, number = self._lesson, len(self.history)
         rng = seeding.generator(self._run.seed, lesson.kind, self._run.round, number)
-        parameters, averaged = list(self.model.parameters()), list(self.average.parameters())
         losses = []
-        for batch in lesson.batches.epoch(number, self._settings.steps_per_epoch):
-            self.steps += 1
-            warm = min(self.steps / WARM_UP_STEPS, 1)
-            self._optimiser.param_groups[0]["lr"] = self._settings.learning_rate * warm
-            loss = lesson.loss(self.model, batch, rng)
-            losses.append(loss.item())
-            if not math.isfinite(losses[-1]):
-                raise self._divergence(losses[-1])
-            self._optimiser.zero_grad()
-            loss.backward()
-            if lesson.max_gradient is not None:
-                nn.utils.clip_grad_norm_(parameters, lesson.max_gradient, foreach=True)
-            self._optimiser.step()
-            decay = min(AVERAGE_DECAY, self.steps / (self.steps + 9))
-            with torch.no_grad():
-                for average, parameter in zip(averaged, parameters, strict=True):
-                    average.lerp_(parameter, 1 - decay)
-            on_step()
+        batches = lesson.batches.epoch(number, self._settings.steps_per_epoch)
+        with prefetched(batches, lesson.read_ahead) as ready:
+            for batch in ready:
+                losses.append(self.step(batch, rng))
+                on_step()
         figures = {"train_loss": float(np.mean(losses)), **lesson.validate(self.average)}
         # Each against its own start: with few episodes the two losses can be far apart.
         for start, end in (
@@ -232,6 +226,25 @@ class Trainer(Generic[Model]):
                 raise self._divergence(end)
         self.history.append(figures)
         return figures
+
+    def step(self, batch: Any, rng: np.random.Generator) -> float:
+        lesson, parameters = self._lesson, self._optimiser.param_groups[0]["params"]
+        self.steps += 1
+        warm = min(self.steps / WARM_UP_STEPS, 1)
+        self._optimiser.param_groups[0]["lr"] = self._settings.learning_rate * warm
+        loss = lesson.loss(self.model, batch, rng)
+        if not math.isfinite(value := loss.item()):
+            raise self._divergence(value)
+        self._optimiser.zero_grad()
+        loss.backward()
+        if lesson.max_gradient is not None:
+            nn.utils.clip_grad_norm_(parameters, lesson.max_gradient, foreach=True)
+        self._optimiser.step()
+        decay = min(AVERAGE_DECAY, self.steps / (self.steps + 9))
+        with torch.no_grad():
+            for average, parameter in zip(self.average.parameters(), parameters, strict=True):
+                average.lerp_(parameter, 1 - decay)
+        return value
 
     def _divergence(self, loss: float) -> WorldModelsError:
         lesson = self._lesson

@@ -21,6 +21,7 @@ from worldmodels.store.batches import choose_episodes
 from worldmodels.store.recording import Recording
 from worldmodels.store.weights import Weights
 from worldmodels.store.writer import EpisodeWriter
+from worldmodels.workers import Workers
 
 SAMPLE_EPISODES = 16
 SAMPLE_STEPS = 400
@@ -91,7 +92,8 @@ class WorldModel:
             frames, latents = Path(scratch, "frames.h5"), Path(scratch, "latents.h5")
             with EpisodeWriter(frames) as writer:
                 writer.add(self.samples())
-            with Recording(conversion.convert(self.vae_weights, frames, latents, "cpu")) as file:
+            conversion.convert(self.vae_weights, frames, latents, Workers(1), torch.device("cpu"))
+            with Recording(latents) as file:
                 yield file, list(range(len(file)))
 
     def samples(self) -> list[Episode]:

@@ -39,6 +39,24 @@ def test_the_fast_path_has_stock_physics_and_nearly_stock_pixels(seed, settings)
     assert np.mean(errors) < 2
 
 
+def test_the_fast_physics_is_equal_under_skids_locked_wheels_and_wild_controls(monkeypatch):
+    with Simulator(General(), fast=True) as fast, Simulator(General()) as stock:
+        monkeypatch.setattr(stock.env.unwrapped, "_render", lambda mode: None)
+        for seed in range(3):
+            rng, envs = np.random.default_rng(seed), (fast.env.unwrapped, stock.env.unwrapped)
+            for env in envs:
+                env.reset(seed=seed)
+            for step in range(400):
+                if step % 10 == 0:
+                    brake = rng.choice([0, 0, 0, 0.3, 0.95])
+                    action = np.float32([rng.normal(0, 0.3), rng.uniform(-0.2, 1.3), brake])
+                ours, theirs = (
+                    (*env.step(action)[1:], *env.car.hull.position, env.car.wheels[3].omega)
+                    for env in envs
+                )
+                assert ours == theirs
+
+
 def test_frames_change_over_time_and_by_seed_with_no_display(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     for fast in (True, False):

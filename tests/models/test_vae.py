@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
+from worldmodels.models.patches import from_patches, to_patches
 from worldmodels.models.vae import VAE
 
 
@@ -20,14 +21,17 @@ def test_any_shape_comes_back_and_every_pixel_is_seen(shape, decoder):
     assert model.decode(mean).shape == states.shape
     mean.square().sum().backward()
     seen = states.grad.abs().sum(0) > 0
-    # The paper's unpadded encoder does not reach the last 18 rows and columns of a frame.
-    assert (seen[:46, :46] if shape[:2] == (64, 64) else seen).all()
+    # The paper's unpadded encoder does not reach the last 2 rows and columns of a frame.
+    assert (seen[:62, :62] if shape[:2] == (64, 64) else seen).all()
 
 
-def test_losses_against_independent_formulas():
+@pytest.mark.parametrize("patch_size", [0, 4])
+def test_losses_against_independent_formulas(patch_size):
     torch.manual_seed(0)
-    model = VAE((16, 16, 3), 4, 4, "light")
-    states, noise = torch.randint(256, (3, 16, 16, 3), dtype=torch.uint8), torch.randn(3, 4)
+    model = VAE((16, 24, 3), 4, 4, "light", patch_size=patch_size)
+    for weight in model.decoder.parameters():
+        weight.data /= 2  # so that decoding clips no pixel
+    states, noise = torch.randint(256, (3, 16, 24, 3), dtype=torch.uint8), torch.randn(3, 4)
     error, kl = model.losses(states, noise)
     mean, log_var = model.encode(states)
     posterior = Normal(mean, (log_var / 2).exp())
@@ -38,3 +42,26 @@ def test_losses_against_independent_formulas():
     bright = (decoded.float().clamp(min=127.5) - states.float().clamp(min=127.5)) / 255
     expected += 3 * bright.square().sum((1, 2, 3))
     torch.testing.assert_close(model.losses(states, noise, 3)[0], expected, rtol=0.01, atol=0)
+
+
+def test_patches_are_the_frames_squares_in_reading_order():
+    frames = torch.arange(2 * 8 * 12 * 3).view(2, 8, 12, 3)
+    patches = to_patches(frames, 4)
+    assert patches[1, 4].tolist() == frames[1, 4:, 4:8].flatten().tolist()
+    assert from_patches(patches, (8, 12, 3)).equal(frames)
+
+
+@pytest.mark.parametrize(("patch_size", "highlight"), [(0, 0), (0, 3), (4, 0), (4, 3)])
+def test_the_fast_errors_have_the_plain_ones_values_and_gradients(patch_size, highlight):
+    torch.manual_seed(0)
+    model = VAE((16, 24, 3), 5, 4, "light", patch_size=patch_size)
+    states, noise = torch.randint(256, (3, 16, 24, 3), dtype=torch.uint8), torch.randn(3, 5)
+    mean, log_var = model.encode(states)
+    painted, wanted = model.decoder(mean + (log_var / 2).exp() * noise), states / 255 - 0.5
+    painted = from_patches(painted, (16, 24, 3)) if patch_size else painted.permute(0, 2, 3, 1)
+    plain = (painted - wanted) ** 2 + highlight * (painted.relu() - wanted.relu()) ** 2
+    errors = plain.sum((1, 2, 3)), model.losses(states, noise, highlight)[0]
+    torch.testing.assert_close(*errors, rtol=1e-5, atol=0)
+    shares, weights = torch.tensor([1.0, 2, 3]), list(model.parameters())
+    gradients = [torch.autograd.grad(error @ shares, weights) for error in errors]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)

@@ -113,6 +113,7 @@ class Training(_Section):
     learning_rate: Rate = 1e-3
     patience: Size = 5
     validation_fraction: Annotated[float, Field(gt=0, le=0.5), _Number] = 0.1
+    threads: Annotated[int, Field(ge=0, le=1024), _Number] = 0
     pictures: bool = True
     logs_dir: Path = "logs"
 
@@ -122,6 +123,7 @@ class VaeTraining(Training):
     channels: Annotated[int, Field(ge=1, le=256), _Number] = 16
     decoder: Literal["light", "paper"] = "light"
     keypoints: Count = 0
+    patch_size: Count = 0
     kl_weight: Amount = 0.2
     kl_tolerance: Amount = 0.0
     highlight_weight: Amount = 0.0
@@ -166,6 +168,9 @@ class EsTraining(_Section):
     carry_over: Share = 0.8
     action_map: Literal["direct", "pedal"] = "direct"
     horizon: Size = 40
+    tail: Annotated[int, Field(ge=0, le=10_000), _Number] = 0
+    plans: Annotated[int, Field(ge=0, le=1000), _Number] = 0
+    starts: Annotated[int, Field(ge=1, le=1_000_000), _Number] = 4096
     warm_up: Count = 12
     skip_stalled: Count = 0
     sampling: Literal["blend", "mixture", "recorded"] = "blend"
@@ -223,6 +228,16 @@ class Config(_Section):
                 f"vae_training.latent_space_dim = {size}: must be a multiple of "
                 f"vae_training.keypoints = {keypoints}, with at least 2 numbers for each"
             )
+        if patch := self.vae_training.patch_size:
+            if len(shape) == 1 or keypoints or self.vae_training.decoder != "light":
+                raise ValueError(
+                    'vae_training.patch_size needs images, no keypoints, and decoder = "light"'
+                )
+            if shape[0] % patch or shape[1] % patch:
+                raise ValueError(
+                    f"vae_training.patch_size = {patch}: must divide both sides of "
+                    f"general.state_shape = {list(shape)}"
+                )
         rnn = self.rnn_training
         if rnn.open_loop_steps >= rnn.sequence_len:
             raise ValueError(

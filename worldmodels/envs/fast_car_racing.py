@@ -1,4 +1,4 @@
-"""Gymnasium's CarRacing, with its own physics, tracks and rewards, drawn only on request."""
+"""Gymnasium's CarRacing, with the same physics, tracks and rewards, drawn only on request."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium.envs.box2d.car_racing import CarRacing
 
 from worldmodels.envs.car_frames import dimming
+from worldmodels.envs.car_physics import Contacts, Tyres
 from worldmodels.envs.car_renderer import CarRenderer
 
 
@@ -15,10 +16,14 @@ class FastCarRacing(CarRacing):
     def __init__(self, side: int = 96, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._renderer = CarRenderer(side)
+        # The car touches only sensors, so the search for impacts between steps finds none.
+        self.world.continuousPhysics = False
 
     def reset(self, **kwargs: Any) -> Any:
         result = super().reset(**kwargs)
         self._renderer.paint_track(self)
+        Tyres(self.car)
+        self.world.contactListener = self._contacts = Contacts(self)
         return result
 
     def frame(self) -> np.ndarray:

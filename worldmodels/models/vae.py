@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from worldmodels.models.keypoints import keypoint_networks, stray_loss
+from worldmodels.models.patches import from_patches, patch_error, patch_networks, to_patches
 
 DENSE_WIDTH = 256
 # A vector has few numbers, so unweighted its error would lose to the KL and z would be noise.
@@ -29,11 +31,17 @@ class VAE(nn.Module):
         channels: int,
         decoder: str,
         keypoints: int = 0,
+        patch_size: int = 0,
     ) -> None:
         super().__init__()
         self.state_shape, self.latent_dim = tuple(state_shape), latent_dim
         self.pixels, self.keypoints = len(state_shape) == 3, keypoints
-        if keypoints:
+        self.patch_size = patch_size
+        if patch_size:
+            self.encoder, self.decoder = patch_networks(
+                self.state_shape, latent_dim, channels, patch_size
+            )
+        elif keypoints:
             self.encoder, self.decoder = keypoint_networks(
                 self.state_shape, latent_dim, channels, keypoints
             )
@@ -56,16 +64,21 @@ class VAE(nn.Module):
         self.scale.copy_(torch.where(deviation > 1e-6, deviation, 1.0))
 
     def _normalise(self, states: Tensor) -> Tensor:
-        x = (states.float() - self.offset) / self.scale
-        return x.permute(0, 3, 1, 2) if self.pixels else x
+        states = to_patches(states, self.patch_size) if self.patch_size else states
+        x = states.to(torch.float32, copy=True).sub_(self.offset).div_(self.scale)
+        return x.permute(0, 3, 1, 2) if self._convolves else x
+
+    @property
+    def _convolves(self) -> bool:
+        return self.pixels and not self.patch_size
 
     def _encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_var = self.encoder(x * 2 if self.pixels else x).chunk(2, -1)
+        mean, log_var = self.encoder(x * 2 if self._convolves else x).chunk(2, -1)
         return mean, log_var
 
     def _decode(self, z: Tensor) -> Tensor:
         x = self.decoder(z)
-        return x[:, :, : self.state_shape[0], : self.state_shape[1]] if self.pixels else x
+        return x[:, :, : self.state_shape[0], : self.state_shape[1]] if self._convolves else x
 
     def encode(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """Mean and log variance of z, `[B, Z]` each."""
@@ -76,7 +89,8 @@ class VAE(nn.Module):
         x = self._decode(z)
         if not self.pixels:
             return x * self.scale + self.offset
-        return (x.permute(0, 2, 3, 1) * self.scale + self.offset).round().clamp(0, 255).byte()
+        x = from_patches(x, self.state_shape) if self.patch_size else x.permute(0, 2, 3, 1)
+        return (x * self.scale + self.offset).round().clamp(0, 255).byte()
 
     def losses(
         self, states: Tensor, noise: Tensor, highlight_weight: float = 0
@@ -87,14 +101,31 @@ class VAE(nn.Module):
         """
         x = self._normalise(states)
         mean, log_var = self._encode(x)
-        reconstruction = self._decode(mean + (log_var / 2).exp() * noise)
-        error = (reconstruction - x).square().sum(tuple(range(1, x.ndim)))
+        z = mean + (log_var / 2).exp() * noise
+        if self.patch_size and not highlight_weight:
+            return patch_error(self.decoder, z, x), kl_divergence(mean, log_var)
+        reconstruction = self._decode(z)
+        error = SquaredError.apply(reconstruction, x)
         if highlight_weight:
-            missed = reconstruction.relu() - x.relu()
-            error = error + highlight_weight * missed.square().sum((1, 2, 3))
+            error = error + highlight_weight * SquaredError.apply(reconstruction.relu(), x.relu())
         if self.keypoints:
             error = error + stray_loss(x, mean, self.keypoints)
         return error if self.pixels else error * VECTOR_ERROR_WEIGHT, kl_divergence(mean, log_var)
+
+
+class SquaredError(torch.autograd.Function):
+    """Summed over all but the first axis, in half the passes over memory that autograd makes."""
+
+    @staticmethod
+    def forward(context: Any, found: Tensor, wanted: Tensor) -> Tensor:
+        difference = found - wanted
+        context.save_for_backward(difference)
+        return difference.square().sum(tuple(range(1, found.ndim)))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (difference,) = context.saved_tensors
+        return difference * (2 * gradient).view(-1, *[1] * (difference.ndim - 1)), None
 
 
 def kl_divergence(mean: Tensor, log_var: Tensor) -> Tensor:

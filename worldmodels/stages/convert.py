@@ -14,6 +14,7 @@ def convert(
     vae: Path | None = None,
 ) -> Path:
     recording = recording or require(run.rollouts, "record")
-    output = conversion.convert(run.load("vae", vae), recording, output or run.latents, run.device)
+    output = output or run.latents
+    conversion.convert(run.load("vae", vae), recording, output, *run.network_workers)
     log.info(f"convert: latents in {output}")
     return output

@@ -14,7 +14,7 @@ from worldmodels.config.schema import at_round
 from worldmodels.dreaming import Starts, random_moments, starts_at
 from worldmodels.errors import WorldModelsError
 from worldmodels.evolution import Search, Subspace
-from worldmodels.fitness import REVIEW_EVERY, DreamFitness, Fitness, real_fitness
+from worldmodels.fitness import REVIEW_EVERY, DreamFitness, Fitness, PlanFitness, real_fitness
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.play import task_of
@@ -27,7 +27,6 @@ from worldmodels.store.writer import settle
 from worldmodels.task import Task
 from worldmodels.validation import validate
 
-STARTS = 4096
 SAVE_EVERY_SECONDS = 2
 # Settings that do not change what a generation computes.
 _INCIDENTAL = {"epochs", "validation_episodes", "processes", "ckpt_path", "mind_path", "logs_dir"}
@@ -72,9 +71,9 @@ def train_es(
         described = meta | {"config": settings.model_dump(mode="json")}
         return Weights("controller", {"weights": matrix}, described, str(run.controller))
 
-    dream = None if starts is None else DreamFitness(run, model, codec, starts)
-    if settings.world == "dream" and dream is not None:
-        fitness: Fitness = dream
+    dream = None if starts is None else DreamFitness(run, memory, starts)
+    if settings.world == "dream" and starts is not None and dream is not None:
+        fitness: Fitness = PlanFitness(run, memory, codec, starts) if settings.plans else dream
     else:
         fitness = real_fitness(run, checkpoints.bundle(vae, memory, controller(space.base)))
     result = controller(_evolve(run, state, space, fitness))
@@ -119,7 +118,7 @@ def _starts(run: RunFolder, files: Sequence[Recording], vae: Weights, model: Mem
             raise WorldModelsError(
                 f"train-es needs at least 1 episode of {model.codec.space} in {file.path}."
             )
-    count = min(STARTS, 2 * sum(file.transitions for file in files))
+    count = min(settings.starts, 2 * sum(file.transitions for file in files))
     rng = seeding.generator(run.seed, "starts", run.round)
     moments = random_moments(files, count, settings.skip_stalled, rng)
     ahead = settings.horizon if settings.sampling == "recorded" else 0

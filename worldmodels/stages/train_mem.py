@@ -103,6 +103,7 @@ def train_mem(
             loss=loss,
             validate=lambda model: _validate(model, validation, settings),
             batches=train,
+            read_ahead=16,  # latents are loaded rarely, and many at a time
             max_gradient=1.0,
             callbacks=[*pictures, *callbacks],
         )

@@ -56,7 +56,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         pictures = Reconstructions(next(held_out.epoch(0)), run.file(settings.logs_dir) / "vae")
         sizes = {"state_shape": list(shape), "latent_dim": settings.latent_space_dim}
         sizes |= {"channels": settings.channels, "decoder": settings.decoder}
-        sizes |= settings.model_dump(include={"keypoints"}, exclude_defaults=True)
+        sizes |= settings.model_dump(include={"keypoints", "patch_size"}, exclude_defaults=True)
         lesson = Lesson(
             kind="vae",
             section="vae_training",

@@ -14,6 +14,7 @@ import safetensors.numpy
 import worldmodels
 from worldmodels.episode import digest
 from worldmodels.errors import WorldModelsError
+from worldmodels.seeding import fingerprint
 from worldmodels.store.atomic import write_bytes
 
 FORMAT_VERSION = 1
@@ -37,6 +38,11 @@ class Weights:
     def identity(self) -> str:
         """A hash of the arrays alone, by which other files name these weights."""
         return f"{digest(self.arrays[name] for name in sorted(self.arrays)):016x}"
+
+    @property
+    def key(self) -> str:
+        """As `identity`, but of the description too."""
+        return fingerprint(self.identity, self.meta)
 
     def under(self, prefix: str) -> dict[str, np.ndarray]:
         """The arrays named `prefix.*`, without the prefix."""

@@ -1,0 +1,145 @@
+"""A real Dask scheduler and two workers, on loopback, each in a folder of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import worldmodels
+from tests.test_faults import same_run, wait_for
+from tests.toy import QUICK, ROOT, TOY, toy, wm
+from worldmodels import WorldModelsError
+from worldmodels.workers import Workers
+from worldmodels.workers.jobs import Shared
+
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+@contextmanager
+def dask_cluster(home):
+    processes = []
+
+    def launch(*arguments):
+        folder = home / str(len(processes))
+        folder.mkdir()
+        command = [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        with (folder / "log").open("w") as log:
+            processes.append(subprocess.Popen(command, cwd=folder, env=environment, stderr=log))
+        return processes[-1], folder / "log"
+
+    def add_worker(threads=1):
+        process, log = launch("worker", address, "--nthreads", threads, "--no-nanny")
+        wait_for(lambda: "Registered to" in log.read_text())
+        return process
+
+    try:
+        file = home / "scheduler.json"
+        scheduler, _ = launch("scheduler", "--port", 0, "--scheduler-file", file)
+        wait_for(lambda: file.exists() and file.read_text().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        yield SimpleNamespace(address=address, add_worker=add_worker, scheduler=scheduler)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    with dask_cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running
+
+
+def build_noted(ledger, value):
+    with open(ledger, "a") as file:  # noqa: PTH123
+        print(os.getpid(), value, file=file)
+    return value
+
+
+def add(held, job):
+    import time
+
+    time.sleep(0.01)
+    return held + job
+
+
+def check_built_once_for_each_change(workers, ledger):
+    for value in 100, 100, 100, 200, 200:
+        shared = Shared(f"key {value}", partial(build_noted, ledger, value))
+        assert list(workers.map(add, shared, range(1, 41))) == list(range(value + 1, value + 41))
+    builds = ledger.read_text().splitlines()
+    assert len(builds) == len(set(builds))
+    assert {line.split()[1] for line in builds} == {"100", "200"}
+
+
+def test_local_workers_build_what_is_shared_once_for_each_change(tmp_path):
+    with Workers(2) as workers:
+        check_built_once_for_each_change(workers, tmp_path / "ledger")
+
+
+def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(cluster, monkeypatch):
+    from distributed import Client
+
+    doomed, _ = cluster.add_worker(), cluster.add_worker()
+    sent, register = [], Client.register_plugin
+    monkeypatch.setattr(Client, "register_plugin", lambda *a: sent.append(1) or register(*a))
+    with Workers(cluster=cluster.address) as workers:
+        check_built_once_for_each_change(workers, Path("ledger").resolve())
+    assert len(sent) == 2
+
+    # Enough starts for several jobs in each generation.
+    config = toy(run={"rounds": 2}, es_training={"n_episodes": 200})
+    remote = {"cluster": cluster.address, "quiet": True}
+    there, here = (
+        worldmodels.run(config, "there", **remote),
+        worldmodels.run(config, "here", **QUICK),
+    )
+    assert same_run("there", "here")
+    assert there["returns"] == here["returns"]
+
+    submit, submitted = Client.submit, []
+
+    def submit_and_kill(*arguments, **options):
+        submitted.append(submit(*arguments, **options))
+        if len(submitted) == 10:  # the second generation is under way
+            doomed.kill()
+        return submitted[-1]
+
+    monkeypatch.setattr(Client, "submit", submit_and_kill)
+    real = {"world": "real", "overrides": {"es_training.n_episodes": 8}}
+    worldmodels.train_es(None, "there", **real, **remote)
+    worldmodels.train_es(None, "here", **real, **QUICK)
+    assert doomed.wait(10) == -9
+    assert same_run("there", "here")
+
+    with pytest.raises(WorldModelsError, match="the wheels came off"):
+        worldmodels.record(toy("Failing", general={"env_kwargs": {"how": "raise"}}), "x", **remote)
+
+
+def test_a_cluster_that_is_empty_misconfigured_or_gone(cluster, caplog):
+    shared = Shared("zero", int)
+    with Workers(cluster=cluster.address) as workers:
+        assert workers._pool.size == 1
+        assert "has no workers" in caplog.text
+        cluster.add_worker(threads=2)
+        with pytest.raises(WorldModelsError, match="--nthreads 1"):
+            list(workers.map(add, shared, [1]))
+        cluster.scheduler.kill()
+        with pytest.raises(WorldModelsError, match="was lost"):
+            list(workers.map(add, shared, [1]))
+
+
+def test_mistakes_with_the_address():
+    result = wm("record", "-c", TOY, "-d", "run", "--cluster", "nothing://127.0.0.1:1")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: No Dask scheduler answers")
+    with pytest.raises(WorldModelsError, match="leave out --workers"):
+        worldmodels.record(TOY, "run", cluster="tcp://127.0.0.1:1", workers=2)
+    assert not Path("run").exists()

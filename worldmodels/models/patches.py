@@ -1,0 +1,65 @@
+"""V's networks as plain matrix products over square patches, a fifth of the convolutions' work."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+WIDTH = 256
+
+
+def to_patches(frames: Tensor, size: int) -> Tensor:
+    """`[B, height, width, channels]` as `[B, patches, size * size * channels]`."""
+    count, height, width, channels = frames.shape
+    grid = frames.reshape(count, height // size, size, width // size, size * channels)
+    return grid.transpose(2, 3).reshape(count, -1, size * size * channels)
+
+
+def from_patches(patches: Tensor, shape: Sequence[int]) -> Tensor:
+    height, width, channels = shape
+    size = math.isqrt(patches.shape[-1] // channels)
+    grid = patches.reshape(len(patches), height // size, width // size, size, size * channels)
+    return grid.transpose(2, 3).reshape(len(patches), *shape)
+
+
+def patch_networks(
+    shape: Sequence[int], latent_dim: int, features: int, size: int
+) -> tuple[nn.Sequential, nn.Sequential]:
+    """All patches share one layer between their pixels and their `features`."""
+    count, pixels = shape[0] * shape[1] // size**2, size**2 * shape[2]
+    encoder = nn.Sequential(
+        nn.Linear(pixels, features),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(count * features, WIDTH),
+        nn.ReLU(),
+        nn.Linear(WIDTH, WIDTH),
+        nn.ReLU(),
+        nn.Linear(WIDTH, 2 * latent_dim),
+    )
+    decoder = nn.Sequential(
+        nn.Linear(latent_dim, WIDTH),
+        nn.ReLU(),
+        nn.Linear(WIDTH, WIDTH),
+        nn.ReLU(),
+        nn.Linear(WIDTH, count * features),
+        nn.ReLU(),
+        nn.Unflatten(1, (count, features)),
+        nn.Linear(features, pixels),
+    )
+    return encoder, decoder
+
+
+def patch_error(decoder: nn.Sequential, z: Tensor, patches: Tensor) -> Tensor:
+    """The summed squared error `[B]`, without ever painting the frames.
+
+    The last layer is linear, so with features f: |f W - x|^2 = f . (f W W' - 2 x W') + |x|^2.
+    """
+    *layers, last = decoder
+    for layer in layers:
+        z = layer(z)
+    features = nn.functional.pad(z, (0, 1), value=1.0)
+    paints = torch.cat([last.get_parameter("weight"), last.get_parameter("bias")[:, None]], 1)
+    cross = features * (features @ (paints.T @ paints) - 2 * (patches @ paints))
+    return cross.sum((1, 2)) + torch.linalg.vector_norm(patches, dim=2).square().sum(1)

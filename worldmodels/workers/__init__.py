@@ -1,0 +1,89 @@
+"""One ordered map, in this process, over local processes or over a cluster."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor
+from typing import Any, Self, TypeVar
+
+import loky
+
+from worldmodels.errors import WorldModelsError, missing_extra
+from worldmodels.progress import log
+from worldmodels.workers.jobs import Holder, Pending, Pool, Shared, guarded
+from worldmodels.workers.local import LocalPool
+
+Held = TypeVar("Held")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+ATTEMPTS = 3
+MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch
+
+
+class Workers:
+    """Processes start on first use. With a count of 1, jobs run in this process."""
+
+    def __init__(self, count: int | None = None, cluster: str | None = None) -> None:
+        if count is not None and count < 1:
+            raise WorldModelsError(f"workers must be at least 1, not {count}.")
+        self.remote, self._holder = cluster is not None, Holder()
+        self._pool: Pool | None = None
+        if cluster is not None:
+            self._pool = _connect(cluster)
+        elif (count := count or min(loky.cpu_count(), MAX_DEFAULT_WORKERS)) > 1:
+            self._pool = LocalPool(count)
+
+    def map(
+        self, function: Callable[[Held, Job], Result], shared: Shared[Held], jobs: Iterable[Job]
+    ) -> Iterator[Result]:
+        """Results in the jobs' order. Jobs must be repeatable: those of a dead worker run again."""
+        if (pool := self._pool) is None:
+            yield from (guarded(function, self._holder.of(shared), job) for job in jobs)
+            return
+        waiting = iter(jobs)
+        running: deque[tuple[Job, Pending | None]] = deque()
+        deaths = 0
+        while True:
+            try:
+                if deaths:
+                    running = deque((j, pool.submit(function, shared, j)) for j, _ in running)
+                # A short queue bounds the finished results that wait in memory.
+                while len(running) < 2 * pool.size and (job := next(waiting, None)) is not None:
+                    running.append((job, None))
+                    running[-1] = job, pool.submit(function, shared, job)
+                if not running:
+                    return
+                wait = running[0][1]
+                assert wait is not None
+                result: Any = wait()
+            except BrokenExecutor as error:
+                pool.close()
+                if (deaths := deaths + 1) == ATTEMPTS:
+                    raise WorldModelsError(
+                        f"A worker process died {ATTEMPTS} times on the same job. It may be out "
+                        "of memory, or the environment crashes: try --workers 1 --debug."
+                    ) from error
+                log.warning("A worker process died. Its work is being repeated.")
+                continue
+            running.popleft()
+            deaths = 0
+            yield result
+
+    def close(self) -> None:
+        """End local workers and whatever they started. A cluster's are left running."""
+        if self._pool is not None:
+            self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _connect(address: str) -> Pool:
+    try:
+        from worldmodels.workers.cluster import ClusterPool
+    except ImportError as error:
+        raise missing_extra("cluster", "--cluster") from error
+    return ClusterPool(address)
