@@ -5,6 +5,7 @@ import torch
 from tests.toy import write_numbered
 from worldmodels.dreaming import Dream, Starts, Trial, dream_returns, random_moments, starts_at
 from worldmodels.episode import Episode
+from worldmodels.fast_dream import FastDream
 from worldmodels.fitness import shortfall_shares
 from worldmodels.models.mdn_rnn import END_PRIOR, Memory
 from worldmodels.store.recording import Recording
@@ -53,6 +54,24 @@ def test_returns_by_hand_for_reward_8_and_even_odds_of_ending(memory, trial, exp
         memory.outcome_head[2].weight.zero_()
         memory.outcome_head[2].bias.copy_(torch.tensor([8, -END_PRIOR]))
     np.testing.assert_allclose(returns(memory, torch.zeros(1, 12, 1), trial), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.3])
+@pytest.mark.parametrize(("n_gaussians", "layers"), [(0, []), (1, [9, 6]), (2, []), (4, [6])])
+def test_the_fast_dream_equals_the_plain_one(n_gaussians, layers, temperature):
+    torch.manual_seed(0)
+    memory = Memory(3, SPACE, 8, n_gaussians, layers)
+    memory.rescale_rewards(2.0, 3.0, keep_predictions=False)
+    starts = Starts(*torch.randn(5, 19).split([3, 8, 8], 1), torch.randn(5, 3, 3))
+    starts.surprises[0, 1:] = torch.nan
+    plain, fast = Dream(memory, temperature), FastDream(memory, temperature)
+    for copies in 7, 1:
+        for dream in plain, fast:
+            dream.reset(starts, np.random.default_rng(0), copies)
+        for actions in torch.randn(6, copies, 5, 1):
+            found = [(*dream.step(actions), dream.state.h) for dream in (plain, fast)]
+            torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+            torch.testing.assert_close(*(step[2] for step in found), atol=0, rtol=1e-4)
 
 
 def test_a_start_remembers_only_earlier_steps_of_its_own_episode(memory, tmp_path):

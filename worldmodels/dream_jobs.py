@@ -9,6 +9,7 @@ import torch
 
 from worldmodels import checkpoints, seeding
 from worldmodels.dreaming import Dream, Starts, Trial, dream_returns, plan_returns
+from worldmodels.fast_dream import FastDream
 from worldmodels.models.actions import ActionCodec
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.weights import Weights
@@ -59,7 +60,9 @@ def _build(
     memory: Weights, device: torch.device, temperature: float, sampling: str, action_map: str
 ) -> tuple[Dream, ActionCodec]:
     model = checkpoints.place(checkpoints.memory_from(memory), device)
-    return Dream(model, temperature, sampling), ActionCodec(model.codec.space, action_map)
+    fast = device.type == "cpu" and sampling != "mixture"
+    dream = FastDream(model, temperature) if fast else Dream(model, temperature, sampling)
+    return dream, ActionCodec(model.codec.space, action_map)
 
 
 def _dream(held: tuple[Dream, ActionCodec], job: _Job) -> np.ndarray:

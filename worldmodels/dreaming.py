@@ -62,14 +62,8 @@ class Dream:
         """The next latents, the rewards, and the chances that the episodes ended."""
         self.state = self.memory.step(self.z, actions, self.state)
         mixture, reward, end_logit = self.memory.predict(self.z, self.state.h)
-        if not self.temperature and self._sampling != "mixture":
-            self.z = mixture.average()
-            return self.z, reward, end_logit.sigmoid()
         shape = self.z.shape[1:]
-        normal = self._shared(self._rng.standard_normal(shape, np.float32))
-        if self._surprises:
-            recorded = self._surprises.pop(0)
-            normal = torch.where(recorded.isnan(), normal, recorded)
+        normal = self.noise(shape)
         # A plain linear head has no distribution to draw from.
         temperature = self.temperature if self.memory.n_gaussians else 0.0
         if self._sampling != "mixture":
@@ -78,6 +72,14 @@ class Dream:
             uniform = self._shared(self._rng.random(shape, np.float32))
             self.z = mixture.sample(temperature, normal, uniform)
         return self.z, reward, end_logit.sigmoid()
+
+    def noise(self, shape: Sequence[int]) -> Tensor:
+        """The next standard deviates, `[B, Z]`."""
+        normal = self._shared(self._rng.standard_normal(shape, np.float32))
+        if not self._surprises:
+            return normal
+        recorded = self._surprises.pop(0)
+        return torch.where(recorded.isnan(), normal, recorded)
 
     def _shared(self, noise: np.ndarray) -> Tensor:
         return torch.from_numpy(noise).to(self.z.device)

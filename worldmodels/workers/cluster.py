@@ -9,6 +9,7 @@ from typing import Any
 
 import cloudpickle
 import distributed
+from threadpoolctl import threadpool_limits
 
 import worldmodels
 from worldmodels.errors import WorldModelsError
@@ -120,6 +121,7 @@ def _work(name: str, packed: bytes) -> Any:
         )
     if delivery.holder.key is None:
         keep_freed_memory()
+        threadpool_limits(1, "blas")
         delivery.holder.of(cloudpickle.loads(delivery.packed))
     function, job = cloudpickle.loads(packed)
     return guarded(function, delivery.holder.value, job)
