@@ -1,16 +1,22 @@
-"""Runs `wm` in a new process and measures it."""
+"""What the benchmarks share: measuring `wm` in a new process, scratch runs, result files."""
 
 import contextlib
 import csv
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
+
+from worldmodels.play import Play, play
+from worldmodels.run_folder import RunFolder
+from worldmodels.workers import Workers
 
 WM = [sys.executable, "-m", "worldmodels"]
 RESULTS = Path(__file__).parent / "results"
@@ -33,6 +39,23 @@ def measure(*arguments: object) -> Measured:
     if process.returncode:
         sys.exit(f"failed: wm {' '.join(map(str, arguments))}")
     return Measured(time.perf_counter() - began, peak / 1e6, process.stdout.read())
+
+
+def scratch_run(source: Path, folder: Path, *names: str) -> Path:
+    """A run folder with another's config, V, latents and named files."""
+    folder.mkdir()
+    for name in ("run.json", "vae.safetensors", *names):
+        shutil.copy(source / name, folder)
+    (folder / "latents.h5").symlink_to((source / "latents.h5").resolve())
+    return folder
+
+
+def unseen_returns(folder: Path, episodes: int) -> np.ndarray:
+    """Of a run's best agent on the fast simulator, from seed 0 on."""
+    run = RunFolder.read(folder, None)
+    with Workers() as workers:
+        request = Play(run.env, run.best_agent(), range(episodes), fast=True)
+        return np.array([episode.score for batch in play(workers, request) for episode in batch])
 
 
 def hardware() -> str:

@@ -1,32 +1,86 @@
-"""The fast simulator, the batched dream and `wm --help`, each beside its baseline."""
+"""Each fast path beside its baseline, on one core, from a finished run of the carracing preset.
+
+It needs `pip install envpool`.
+"""
 
 import argparse
+import shutil
 import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import cv2
+import gymnasium as gym
 import numpy as np
+import plain
 import torch
 from measuring import WM, measure, report
+from threadpoolctl import threadpool_limits
 
-from worldmodels import load_config
+import worldmodels
+from worldmodels import checkpoints, training
 from worldmodels.agent import Mind, MindPolicy
-from worldmodels.dreaming import Dream, Starts, Trial, dream_returns
+from worldmodels.dream_jobs import JOB_DREAMS
+from worldmodels.dreaming import Dream, Starts, dream_returns
 from worldmodels.envs.simulator import Simulator
-from worldmodels.run_folder import find_agent
+from worldmodels.fast_dream import FastDream
+from worldmodels.fitness import real_fitness, trial_of
+from worldmodels.run_folder import RunFolder
+from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.workers.jobs import keep_freed_memory
 
-CONFIG = load_config("carracing")
+Figures = Iterator[tuple[str, float]]
+TRACKS = 3
+BATCHES = 400
 
 
-def simulators(mind: Mind, tracks: int) -> tuple[float, float, float]:
-    """Steps a second of the fast and the stock simulator, and their mean pixel difference. Both
-    replay the agent's laps; resets and preprocessing are counted."""
-    fast, stock = (Simulator(CONFIG.general, fast=choice) for choice in (True, False))
-    seconds, steps, errors = np.zeros(2), 0, []
-    for seed in range(tracks):
+def rate(work: Callable[[], object], seconds: float = 2) -> float:
+    """Calls a second."""
+    work()
+    began, calls = time.perf_counter(), 0
+    while time.perf_counter() - began < seconds:
+        work()
+        calls += 1
+    return calls / (time.perf_counter() - began)
+
+
+def compared(what: str, ours: float, name: str, theirs: float) -> Figures:
+    yield f"{what}: ours", ours
+    yield f"{what}: {name}", theirs
+    yield f"{what}: ours over {name}", ours / theirs
+
+
+def evolution(run: RunFolder, mind: Mind) -> Figures:
+    """All candidates are the trained controller, so that both ways drive whole laps."""
+    es = run.config.es_training.model_copy(update={"n_episodes": TRACKS})
+    run = replace(run, config=run.config.model_copy(update={"es_training": es}))
+    population = mind.controller.repeat(es.popsize, 1, 1).numpy()
+    fitness = real_fitness(run, run.best_agent())
+    fitness(population[:3], 0)
+    began = time.perf_counter()
+    fitness(population, 1)
+    ours = 3600 * es.popsize * TRACKS / (time.perf_counter() - began)
+    env, began = gym.make("CarRacing-v3"), time.perf_counter()
+    for seed in range(TRACKS):
+        plain.episode(mind, env, seed)
+    usual = 3600 * TRACKS / (time.perf_counter() - began)
+    yield from compared("real evolution, episodes a core-hour", ours, "plain", usual)
+
+
+def simulators(run: RunFolder, mind: Mind) -> Figures:
+    """Each replays the agent's laps, with resets and preprocessing counted."""
+    import envpool
+
+    fast, stock = (Simulator(run.env, fast=choice) for choice in (True, False))
+    seconds, steps, errors, driven = np.zeros(2), 0, [], []
+    for seed in range(TRACKS):
         state, ending, policy, actions = fast.reset(seed), None, MindPolicy(mind, 1), []
         while ending is None:
             actions.append(policy.act(state[None], np.arange(1))[0])
@@ -36,56 +90,125 @@ def simulators(mind: Mind, tracks: int) -> tuple[float, float, float]:
             began = time.perf_counter()
             laps.append([(simulator.reset(seed), 0), *(simulator.step(a)[:2] for a in actions)])
             seconds[index] += time.perf_counter() - began
-        steps += round(stock.env.unwrapped.t * 50) - 1
+        steps, driven = steps + round(stock.env.unwrapped.t * 50) - 1, driven + actions
         for ours, theirs in zip(*laps, strict=True):
             assert ours[1] == theirs[1], "the rewards differ"
             errors.append(np.abs(ours[0].astype(int) - theirs[0]).mean())
-    return *(steps / seconds), float(np.mean(errors))
-
-
-def dream_rate(mind: Mind, population: int, count: int) -> float:
-    memory, horizon, rng = mind.memory, CONFIG.es_training.horizon, np.random.default_rng(0)
-    z = torch.randn(count, memory.latent_dim)
-    starts = Starts(z, *memory.initial_state(count), z[:, None, :][:, :0])
-    arguments = Dream(memory, 1.0), mind.codec, mind.controller.repeat(population, 1, 1), starts
-    began, steps = time.perf_counter(), 0
-    while time.perf_counter() - began < 3:
-        dream_returns(*arguments, Trial(horizon), rng)
-        steps += population * count * horizon
-    return steps / (time.perf_counter() - began)
-
-
-def help_seconds() -> float:
+    # Its tracks differ, so the same actions leave the road. It resets itself when that ends one.
+    pool = envpool.make("CarRacing-v3", env_type="gymnasium", num_envs=1, num_threads=1)
     began = time.perf_counter()
-    subprocess.run([*WM, "--help"], check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - began
+    pool.reset()
+    for action in np.repeat(driven, run.env.action_repeat, 0):
+        pool.step(action[None])
+    pooled = len(driven) * run.env.action_repeat / (time.perf_counter() - began)
+    what = "simulator, steps a second"
+    yield from compared(what, steps / seconds[0], "envpool", pooled)
+    yield from list(compared(what, steps / seconds[0], "stock", steps / seconds[1]))[1:]
+    yield "simulator, mean pixel error of 255", float(np.mean(errors))
+
+
+def dreams(run: RunFolder, mind: Mind) -> Figures:
+    memory, trial, rng = mind.memory, trial_of(run), np.random.default_rng(0)
+
+    def steps(dream: Dream, population: int, count: int) -> float:
+        starts = Starts.plain(torch.randn(count, memory.latent_dim), memory.initial_state(count))
+        players = mind.controller.repeat(population, 1, 1)
+        calls = rate(lambda: dream_returns(dream, mind.codec, players, starts, trial, rng))
+        return calls * population * count * trial.horizon
+
+    size = run.config.es_training.popsize
+    ours = steps(FastDream(memory, 1.0), size, JOB_DREAMS // size)
+    single = steps(Dream(memory, 1.0), 1, 1)
+    yield from compared("dream, steps a second", ours, "one at a time", single)
+    products = []
+    for side in 256, 512, 1024, 2048:
+        square = torch.randn(side, side)
+        for a in square, square.numpy():
+            products.append(2 * side**3 * rate(lambda a=a: a @ a, 0.5))
+    weights = sum(x.numel() for x in [*memory.parameters(), mind.controller] if x.ndim == 2)
+    yield from compared(
+        "dream, GFLOP/s", 2 * weights * ours / 1e9, "best product", max(products) / 1e9
+    )
+
+
+def timed_training(run: RunFolder, stage: Callable[..., Any], section: str) -> tuple[float, float]:
+    """The seconds of a real epoch's loop, and how many of those were spent waiting for data."""
+    seconds, prefetched = np.zeros(2), training.prefetched
+
+    def watched(ready: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            began = time.perf_counter()
+            batch = next(ready, None)
+            seconds[1] += time.perf_counter() - began
+            if batch is None:
+                return
+            yield batch
+
+    @contextmanager
+    def watching(*arguments: Any) -> Iterator[Iterator[Any]]:
+        began = time.perf_counter()
+        with prefetched(*arguments) as ready:
+            yield watched(ready)
+        seconds[0] += time.perf_counter() - began
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.object(training, "prefetched", watching),
+    ):
+        Path(scratch, "rollouts.h5").symlink_to(run.rollouts.resolve())
+        if section == "rnn_training":
+            shutil.copy(run.vae, scratch)
+            Path(scratch, "latents.h5").symlink_to(run.latents.resolve())
+        settings = {f"{section}.epochs": 1, f"{section}.steps_per_epoch": BATCHES}
+        stage(run.config, scratch, overrides=settings, quiet=True)
+    return seconds[0], seconds[1]
+
+
+def trainings(run: RunFolder) -> Figures:
+    settings = run.config.vae_training
+    with HDF5DataGenerator(run.rollouts, settings.batch_size) as generator:
+        batches = list(generator.epoch(0, BATCHES))
+    usual = plain.vae_frames_per_second(
+        checkpoints.vae_from(run.load("vae")), batches, settings.kl_weight
+    )
+    seconds, waited = timed_training(run, worldmodels.train_vae, "vae_training")
+    ours = BATCHES * settings.batch_size / seconds
+    yield from compared("VAE training, frames a second", ours, "plain", usual)
+    yield "share of V's training spent waiting for HDF5", waited / seconds
+    seconds, waited = timed_training(run, worldmodels.train_mem, "rnn_training")
+    yield "share of M's training spent waiting for HDF5", waited / seconds
+
+
+def commands() -> Figures:
+    def help_seconds() -> float:
+        began = time.perf_counter()
+        subprocess.run([*WM, "--help"], check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - began
+
+    yield "wm --help, seconds", statistics.median(help_seconds() for _ in range(11))
+    with tempfile.TemporaryDirectory() as scratch:
+        tiny = measure("run", "-c", "tiny", "-d", scratch, "--quiet")
+    yield "wm run -c tiny on all cores, seconds", tiny.seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", help="a run folder of the carracing preset")
-    mind, es = Mind(find_agent(parser.parse_args().run)), CONFIG.es_training
+    parser.add_argument("run", type=Path)
+    run = RunFolder.read(parser.parse_args().run, None)
+    mind = Mind(run.best_agent())
     keep_freed_memory()
-    batched = dream_rate(mind, es.popsize, es.n_episodes)
-    single = dream_rate(mind, 1, 1)
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
-    single = max(single, dream_rate(mind, 1, 1))
-    fast, stock, error = simulators(mind, tracks=5)
-    with tempfile.TemporaryDirectory() as scratch:
-        tiny = measure("run", "-c", "tiny", "-d", scratch, "--quiet").seconds
-    figures = {
-        "fast simulator, steps/s": fast,
-        "stock simulator, steps/s": stock,
-        "fast over stock": fast / stock,
-        "mean pixel error, of 255": error,
-        "dream in a batch, steps/s": batched,
-        "dream one at a time, steps/s": single,
-        "batch over one at a time": batched / single,
-        "wm --help, s": statistics.median(help_seconds() for _ in range(11)),
-        "wm run -c tiny, s": tiny,
-    }
-    report("speed", [{"figure": k, "value": float(f"{v:.3g}")} for k, v in figures.items()])
+    threadpool_limits(1, "blas")
+    parts = (
+        evolution(run, mind),
+        simulators(run, mind),
+        dreams(run, mind),
+        trainings(run),
+        commands(),
+    )
+    rows = [{"figure": k, "value": float(f"{v:.3g}")} for part in parts for k, v in part]
+    report("speed", rows)
 
 
 if __name__ == "__main__":

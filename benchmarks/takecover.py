@@ -1,7 +1,7 @@
 """Two studies on a finished run of the takecover preset. Each evolves new controllers from zero.
 
-`temperature` repeats the paper's table of temperature against dream and real score.
-`training` trains new Ms on 1,200 random episodes, briefly and for long, with no early stopping.
+`temperature` repeats the paper's table: controllers play whole dreams, at several temperatures.
+`rounds` trains new Ms on all rounds' episodes, with and without what keeps later rounds from harm.
 """
 
 import argparse
@@ -10,28 +10,21 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import h5py
 import numpy as np
-from measuring import report
+from measuring import report, scratch_run, unseen_returns
 
 import worldmodels
-from worldmodels import checkpoints
 from worldmodels.dream_episodes import DreamEpisodes
 from worldmodels.run_folder import RunFolder
-from worldmodels.store import weights
 from worldmodels.store.metrics import read_rows
 from worldmodels.world_model import WorldModel
 
 EPISODES = 100
 TEMPERATURES = (0.1, 0.5, 1.0, 1.15, 1.3)
-TRAINING_EPISODES, EPOCHS = 1200, (2, 10)
-
-
-def copy(source: Path, folder: Path, *names: str) -> Path:
-    folder.mkdir()
-    for name in ("run.json", "vae.safetensors", *names):
-        shutil.copy(source / name, folder)
-    (folder / "latents.h5").symlink_to((source / "latents.h5").resolve())
-    return folder
+WHOLE_DREAMS = {"plans": 0, "horizon": 32, "tail": 0, "starts": 4096, "epochs": 60, "popsize": 32}
+WHOLE_DREAMS |= {"n_episodes": 32, "components": 48, "sigma": 0.2, "l2_decay": 0.02}
+WHOLE_DREAMS |= {"action_noise": 0.4}
 
 
 def whole_dreams(folder: Path) -> np.ndarray:
@@ -48,47 +41,44 @@ def whole_dreams(folder: Path) -> np.ndarray:
 def evolve_and_score(folder: Path, settings: dict[str, float]) -> dict[str, object]:
     overrides = {"es_training.validation_episodes": 0} | settings
     worldmodels.train_es(None, folder, overrides=overrides, quiet=True)
-    dream, real = whole_dreams(folder), worldmodels.evaluate(None, folder, episodes=EPISODES)
+    dream, real = whole_dreams(folder), unseen_returns(folder, EPISODES)
     figures = {"dream_mean": dream.mean(), "dream_std": dream.std()}
-    figures |= {"real_mean": real["mean"], "real_std": real["std"]}
+    figures |= {"real_mean": real.mean(), "real_std": real.std()}
     return {name: round(value) for name, value in figures.items()}
 
 
 def temperature(run: Path, scratch: Path) -> Iterator[dict[str, object]]:
+    settings = {f"es_training.{key}": value for key, value in WHOLE_DREAMS.items()}
     for value in TEMPERATURES:
-        folder = copy(run, scratch / str(value), "memory.safetensors")
-        yield {"temperature": value} | evolve_and_score(folder, {"rnn_training.temperature": value})
+        folder = scratch_run(run, scratch / str(value), "memory.safetensors")
+        scores = evolve_and_score(folder, settings | {"rnn_training.temperature": value})
+        yield {"temperature": value} | scores
 
 
-class KeepEveryEpoch(list):
-    def on_epoch_end(self, model: object, name: str) -> None:
-        self.append(checkpoints.arrays_of(model))
-
-
-def training(run: Path, scratch: Path) -> Iterator[dict[str, object]]:
-    rnn = RunFolder.read(run, None).config.rnn_training
-    share = TRAINING_EPISODES / worldmodels.info(run / "latents.h5")["episodes"]
-    for steps in 0, rnn.open_loop_steps:
-        trained, kept = copy(run, scratch / f"m{steps}"), KeepEveryEpoch()
-        settings = {"open_loop_steps": steps, "dataset_fraction": share, "pictures": False}
-        settings |= {"epochs": EPOCHS[-1], "patience": EPOCHS[-1]}
+def rounds(run: Path, scratch: Path) -> Iterator[dict[str, object]]:
+    usual = RunFolder.read(run, None).config.rnn_training.open_loop_steps
+    for steps, marked in (usual, True), (usual, False), (0, False):
+        folder = scratch_run(run, scratch / f"{steps}-{marked}")
+        if not marked:
+            (folder / "latents.h5").unlink()
+            with h5py.File(shutil.copy(run / "latents.h5", folder), "r+") as file:
+                del file["per_step/informed"]
+        settings = {"open_loop_steps": steps, "epochs": 5, "pictures": False}
         overrides = {f"rnn_training.{key}": value for key, value in settings.items()}
-        best = worldmodels.train_mem(None, trained, callbacks=[kept], overrides=overrides)
-        meta, log = weights.load(best, "memory").meta, read_rows(trained / "logs/memory.csv")
-        for epoch in EPOCHS:
-            folder = copy(run, scratch / f"c{steps}-{epoch}")
-            weights.save(folder / best.name, weights.Weights("memory", kept[epoch - 1], meta))
-            row = {"open_loop_steps": steps, "batches": epoch * rnn.steps_per_epoch}
-            row |= {name: log[epoch - 1][name] for name in ("val_nll", "val_termination")}
-            yield row | evolve_and_score(folder, {})
+        worldmodels.train_mem(None, folder, overrides=overrides, quiet=True)
+        losses = " ".join(
+            row["val_termination"][:6] for row in read_rows(folder / "logs/memory.csv")
+        )
+        row = {"open_loop_steps": steps, "informed_steps_marked": marked, "val_termination": losses}
+        yield row | evolve_and_score(folder, {})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["temperature", "training"])
+    parser.add_argument("study", choices=["temperature", "rounds"])
     parser.add_argument("run", type=Path)
     options = parser.parse_args()
-    study = temperature if options.study == "temperature" else training
+    study = temperature if options.study == "temperature" else rounds
     with tempfile.TemporaryDirectory() as scratch:
         report(f"takecover_{options.study}", list(study(options.run, Path(scratch))))
 

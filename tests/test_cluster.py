@@ -1,54 +1,17 @@
-"""A real Dask scheduler and two workers, on loopback, each in a folder of its own."""
-
-import json
 import os
-import subprocess
-import sys
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import worldmodels
-from tests.test_faults import same_run, wait_for
-from tests.toy import QUICK, ROOT, TOY, toy, wm
+from tests.clusters import dask_cluster
+from tests.learners.small import same_learner, shrunk
+from tests.test_faults import same_run
+from tests.toy import QUICK, TOY, toy
 from worldmodels import WorldModelsError
 from worldmodels.workers import Workers
 from worldmodels.workers.jobs import Shared
-
-LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-
-
-@contextmanager
-def dask_cluster(home):
-    processes = []
-
-    def launch(*arguments):
-        folder = home / str(len(processes))
-        folder.mkdir()
-        command = [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK]
-        environment = os.environ | {"PYTHONPATH": str(ROOT)}
-        with (folder / "log").open("w") as log:
-            processes.append(subprocess.Popen(command, cwd=folder, env=environment, stderr=log))
-        return processes[-1], folder / "log"
-
-    def add_worker(threads=1):
-        process, log = launch("worker", address, "--nthreads", threads, "--no-nanny")
-        wait_for(lambda: "Registered to" in log.read_text())
-        return process
-
-    try:
-        file = home / "scheduler.json"
-        scheduler, _ = launch("scheduler", "--port", 0, "--scheduler-file", file)
-        wait_for(lambda: file.exists() and file.read_text().endswith("}"))
-        address = json.loads(file.read_text())["address"]
-        yield SimpleNamespace(address=address, add_worker=add_worker, scheduler=scheduler)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 @pytest.fixture
@@ -104,6 +67,12 @@ def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(cluster,
     assert same_run("there", "here")
     assert there["returns"] == here["returns"]
 
+    for preset in "cartpole-muzero", "tictactoe-alphazero":
+        planner = shrunk(preset, learning__frames=100, muzero__reanalyse=1)
+        worldmodels.run(planner, f"{preset}-there", **remote)
+        worldmodels.run(planner, f"{preset}-here", **QUICK)
+        assert same_learner(f"{preset}-there", f"{preset}-here")
+
     submit, submitted = Client.submit, []
 
     def submit_and_kill(*arguments, **options):
@@ -123,7 +92,8 @@ def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(cluster,
         worldmodels.record(toy("Failing", general={"env_kwargs": {"how": "raise"}}), "x", **remote)
 
 
-def test_a_cluster_that_is_empty_misconfigured_or_gone(cluster, caplog):
+def test_a_cluster_that_is_empty_misconfigured_or_gone(cluster, caplog, monkeypatch):
+    monkeypatch.setattr("worldmodels.workers.cluster.CONNECT_SECONDS", 3)
     shared = Shared("zero", int)
     with Workers(cluster=cluster.address) as workers:
         assert workers._pool.size == 1
@@ -137,9 +107,8 @@ def test_a_cluster_that_is_empty_misconfigured_or_gone(cluster, caplog):
 
 
 def test_mistakes_with_the_address():
-    result = wm("record", "-c", TOY, "-d", "run", "--cluster", "nothing://127.0.0.1:1")
-    assert result.returncode == 1
-    assert result.stderr.startswith("Error: No Dask scheduler answers")
+    with pytest.raises(WorldModelsError, match="No Dask scheduler answers"):
+        worldmodels.record(TOY, "run", cluster="nothing://127.0.0.1:1")
     with pytest.raises(WorldModelsError, match="leave out --workers"):
         worldmodels.record(TOY, "run", cluster="tcp://127.0.0.1:1", workers=2)
     assert not Path("run").exists()

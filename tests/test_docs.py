@@ -29,3 +29,10 @@ def test_stable_baselines3_trains_in_the_dream():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_replay_example_runs():
+    page, names = (ROOT / "docs" / "replay.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    assert names["batch"].states.shape == (32, 4, 64, 64)
+    assert worldmodels.info("snapshot.h5")["replay"]["positions"] == 20

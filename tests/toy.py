@@ -54,7 +54,7 @@ def contents(path):
 
 def same_contents(first, second):
     a, b = contents(first), contents(second)
-    return a.keys() == b.keys() and all(np.array_equal(a[name], b[name]) for name in a)
+    return a.keys() == b.keys() and all(np.array_equal(a[k], b[k], equal_nan=True) for k in a)
 
 
 def write_numbered(path, lengths, *, latent=False, shape=(8, 8, 3), ending=Ending.TERMINATED):

@@ -28,15 +28,20 @@ _HOMES = {
     "export_keras": "api",
     "export_minari": "api",
     "import_data": "api",
-    "info": "inspection",
+    "info": "summary",
     "init": "api",
     "load_agent": "api",
     "load_config": "config.loading",
+    "play_game": "api",
+    "reanalyse": "api",
     "record": "api",
     "report": "api",
     "run": "api",
+    "train_alphazero": "api",
+    "train_c51": "api",
     "train_es": "api",
     "train_mem": "api",
+    "train_muzero": "api",
     "train_vae": "api",
 }
 __all__ = list(_HOMES)
@@ -46,6 +51,8 @@ register_environments()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "replay":
+        return import_module(f"{__name__}.replay")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

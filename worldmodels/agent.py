@@ -1,20 +1,22 @@
 """V, M and C put together to act."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from worldmodels import checkpoints, seeding
-from worldmodels.envs.observation import Preprocessor
+from worldmodels.episode import Episode
 from worldmodels.explore import RandomAgent
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import controller_outputs
-from worldmodels.models.mdn_rnn import State
+from worldmodels.models.mdn_rnn import Memory, State
+from worldmodels.models.vae import VAE
+from worldmodels.rollout import Manner
 from worldmodels.store.weights import Weights
 from worldmodels.task import NOISE_MEMORY, NOISE_STEP, Task
-from worldmodels.threads import torch_threads
 
 
 class Mind:
@@ -29,6 +31,21 @@ class Mind:
             inputs = self.vae.latent_dim + self.memory.hidden_units + 1
             weights = checkpoints.tensors_of(controller.arrays)["weights"]
             self.controller = weights.view(inputs, self.codec.n_outputs)
+
+    def policy(self, manner: Manner) -> "MindPolicy":
+        count, scales = len(manner.seeds), manner.noise
+        noise = None if scales is None else Noise(self.codec, scales, manner.hold, manner.seeds)
+        return MindPolicy(self, count, controllers=manner.controllers, noise=noise)
+
+
+@torch.inference_mode()
+def features(vae: VAE, memory: Memory, episode: Episode) -> np.ndarray:
+    """[z, h] at each of an episode's states, the final one included."""
+    final = [] if episode.final_state is None else [episode.final_state[None]]
+    frames = torch.from_numpy(np.concatenate([episode.states, *final]))
+    z = torch.cat([vae.encode(part)[0] for part in frames.split(64)])
+    h = memory.remember(z[None, : len(episode)], torch.from_numpy(episode.actions)[None].float())[0]
+    return torch.cat([z, torch.cat([torch.zeros_like(h[:1]), h])[: len(z)]], 1).numpy()
 
 
 class Noise:
@@ -47,6 +64,7 @@ class Noise:
         self._drift = np.zeros((len(seeds), codec.n_outputs))
         self._random = [RandomAgent(codec.space, seed=seed) for seed in seeds]
         self._held: list[list[Any]] = [[] for _ in seeds]
+        self._random_steps: list[list[bool]] = [[] for _ in seeds]
 
     def actions(self, outputs: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
         if self._codec.space.continuous:
@@ -54,14 +72,26 @@ class Noise:
             self._drift[rows] = NOISE_MEMORY * self._drift[rows] + NOISE_STEP * fresh
             noise = self._drift[rows] * self._scales[rows, None]
             return self._codec.actions(outputs, torch.from_numpy(noise).float())
-        actions = self._codec.actions(outputs)
+        return self.interrupt(self._codec.actions(outputs), rows)
+
+    def interrupt(self, actions: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        """Replace some discrete actions `[B, A]`, in place."""
         for place, row in enumerate(rows):
             rng, held = self._rngs[row], self._held[row]
             if not held and rng.random() < self._scales[row]:
                 held += [np.ravel(self._random[row].act())] * (int(rng.integers(self._hold)) + 1)
+            self._random_steps[row].append(bool(held))
             if held:
                 actions[place] = torch.from_numpy(held.pop())
         return actions
+
+    def annotate(self, episodes: list[Episode]) -> list[Episode]:
+        """Mark the steps whose action was chosen by looking."""
+        marked = []
+        for episode, random in zip(episodes, self._random_steps, strict=True):
+            informed = ~np.array(random) if random else np.ones(len(episode), bool)
+            marked.append(replace(episode, per_step={**episode.per_step, "informed": informed}))
+        return marked
 
 
 class MindPolicy:
@@ -93,25 +123,5 @@ class MindPolicy:
         self._state.h[index], self._state.c[index] = mind.memory.step(z, actions, before)
         return actions.numpy()
 
-
-class Agent:
-    """A trained agent for anyone's Gymnasium loop. It crops, resizes and repeats actions itself."""
-
-    def __init__(self, weights: Weights) -> None:
-        self._mind = Mind(weights)
-        self._preprocess = Preprocessor(self._mind.task)
-        self.reset()
-
-    def reset(self) -> None:
-        """Start an episode."""
-        self._policy = MindPolicy(self._mind, 1)
-        self._steps, self._action = 0, np.empty(0)
-
-    def act(self, observation: Any) -> Any:
-        """The action for `env.step`. Call it once for each step, with the raw observation."""
-        task = self._mind.task
-        if self._steps % task.action_repeat == 0:
-            with torch_threads(1):
-                self._action = self._policy.act(self._preprocess(observation)[None], np.arange(1))
-        self._steps += 1
-        return task.action_space.to_env(self._action[0])
+    def annotate(self, episodes: list[Episode]) -> list[Episode]:
+        return episodes if self._noise is None else self._noise.annotate(episodes)

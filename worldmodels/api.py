@@ -11,11 +11,16 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from worldmodels import keras_bridge, pipeline
-from worldmodels.agent import Agent
 from worldmodels.config.loading import ConfigSource
 from worldmodels.errors import WorldModelsError
 from worldmodels.finding import find_agent, find_player
+from worldmodels.learners import commands as learners
+from worldmodels.learners import terminal
+from worldmodels.learners.muzero.reanalysis import reanalyse_file
+from worldmodels.learners.producing import produce
+from worldmodels.learners.report import write_report as write_learner_report
 from worldmodels.opening import Options, opened, refuse_unused, run_or_pretrained
+from worldmodels.players import Agent
 from worldmodels.progress import bar, log, reporting
 from worldmodels.run_folder import RunFolder, require
 from worldmodels.seeding import unseen_seeds
@@ -39,11 +44,23 @@ Files = PathLike | Sequence[PathLike]
 
 
 def run(
-    config: ConfigSource | None = None, run_dir: PathLike | None = None, **options: Unpack[Options]
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    ingest: PathLike | None = None,
+    **options: Unpack[Options],
 ) -> dict[str, Any]:
     """Every stage, every round. Returns `run_dir` and the figures of the closing evaluation."""
-    with opened(config, run_dir, options, check=pipeline.check_changes) as folder:
-        return pipeline.run_rounds(folder)
+
+    def check(folder: RunFolder) -> None:
+        if ingest is not None and _is_world_model(folder):
+            raise WorldModelsError("Only C51, MuZero and AlphaZero take episodes from a pipe.")
+        (pipeline if _is_world_model(folder) else learners).check_changes(folder)
+
+    with opened(config, run_dir, options, check=check) as folder:
+        if _is_world_model(folder):
+            return pipeline.run_rounds(folder)
+        return learners.run(folder, _path(ingest))
 
 
 def record(
@@ -53,9 +70,16 @@ def record(
     output: PathLike | None = None,
     episodes: int | None = None,
     agent: PathLike | None = None,
+    pipe: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Path:
-    """Add episodes to a recording. `agent` is an explorer's name or a run folder."""
+    """Add episodes to a recording, or send them down a named `pipe`. `agent` is an explorer's name
+    or a run folder."""
+    if pipe is not None:
+        if output is not None:
+            raise WorldModelsError("Episodes go to a recording or to a pipe, not both.")
+        with opened(config, run_dir, options, writes=False) as folder:
+            return produce(folder, Path(pipe).expanduser(), episodes, agent)
     with opened(config, run_dir, options, writes=output is None or run_dir is not None) as folder:
         return record_stage(folder, _path(output), episodes, agent)
 
@@ -68,7 +92,7 @@ def train_vae(
     **options: Unpack[Options],
 ) -> Path:
     """Train V. Returns its checkpoint."""
-    with opened(config, run_dir, options) as folder:
+    with opened(config, run_dir, options, check=_require_world_model) as folder:
         return train_vae_stage(folder, _paths(recordings))
 
 
@@ -96,7 +120,7 @@ def train_mem(
     **options: Unpack[Options],
 ) -> Path:
     """Train M. Returns its checkpoint. Callbacks get `on_epoch_end(model, name)`."""
-    with opened(config, run_dir, options) as folder:
+    with opened(config, run_dir, options, check=_require_world_model) as folder:
         return train_mem_stage(folder, _paths(latents), _path(vae), callbacks)
 
 
@@ -113,8 +137,78 @@ def train_es(
     """Evolve C in the `world` "dream" or "real", and validate it. Returns its checkpoint."""
     if world is not None:
         options["overrides"] = {**(options.get("overrides") or {}), "es_training.world": world}
-    with opened(config, run_dir, options) as folder:
+    with opened(config, run_dir, options, check=_require_world_model) as folder:
         return train_es_stage(folder, _paths(latents), _path(vae), _path(memory))
+
+
+def train_c51(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    warm_start: Files = (),
+    ingest: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Train a C51 agent, first on the recordings in `warm_start`, and also on episodes from the
+    named pipe `ingest`. Returns the best agent's file."""
+    return learners.train("c51", config, run_dir, options, _paths(warm_start), _path(ingest))
+
+
+def train_muzero(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    warm_start: Files = (),
+    ingest: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """As `train_c51`, for MuZero."""
+    return learners.train("muzero", config, run_dir, options, _paths(warm_start), _path(ingest))
+
+
+def train_alphazero(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    warm_start: Files = (),
+    ingest: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """As `train_c51`, for AlphaZero."""
+    return learners.train("alphazero", config, run_dir, options, _paths(warm_start), _path(ingest))
+
+
+def reanalyse(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    recording: PathLike,
+    episodes: int | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Search a recording's stalest `episodes`, or all, with the run's latest MuZero agent, and
+    replace their policies, values and priorities. With no run named, it is the recording's own."""
+    path = Path(recording).expanduser()
+    run_dir = path.parent if config is None and run_dir is None else run_dir
+    with opened(config, run_dir, options, writes=False) as folder:
+        refuse_unused(folder, options, "reanalysis", "search.", "replay.n_step", "replay.discount")
+        return reanalyse_file(folder, path, episodes)
+
+
+def play_game(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    second: bool = False,
+    **options: Unpack[Options],
+) -> float | None:
+    """Play a board game against the run's best agent, in the terminal. Returns the person's reward,
+    or None if they quit."""
+    if config is None and run_dir is None:
+        config = learners.DEFAULT_PRESETS["alphazero"]
+    with opened(config, run_dir, options, writes=False) as folder:
+        refuse_unused(folder, options, "a game", "search.")
+        return terminal.play_game(learners.with_search(folder, folder.best_agent()), second=second)
 
 
 def evaluate(
@@ -137,13 +231,14 @@ def evaluate(
     first_seed = options.pop("seed", None) or 0
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
     with opened(config, run_dir, options, writes=False) as folder:
-        refuse_unused(folder, options, "an evaluation", "general.")
+        refuse_unused(folder, options, "an evaluation", "general.", "run.eval_kwargs", "search.")
         if agent is None:
             player: Any = folder.latest_agent() if latest else folder.best_agent()
         elif latest:
             raise WorldModelsError("Choose the latest agent or another one, not both.")
         else:
             player = find_player(agent)
+        player = player if isinstance(player, str) else learners.with_search(folder, player)
         return evaluate_stage(
             folder, player, episodes, first_seed, video=_path(video), render=render
         )
@@ -198,7 +293,8 @@ def report(
         if config is not None and folder.changes:
             folder = replace(folder, config=RunFolder.read(folder.path, None).config)
             log.warning(f"The report shows the config that {folder.path} has stored.")
-        return write_report(folder, _path(output))
+        write = write_report if _is_world_model(folder) else write_learner_report
+        return write(folder, _path(output))
 
 
 def init(
@@ -269,6 +365,18 @@ def export_keras(
 def load_agent(run_dir: PathLike) -> Agent:
     """A run folder's best agent, or a pretrained one, with `reset()` and `act(observation)`."""
     return Agent(find_agent(run_dir))
+
+
+def _is_world_model(folder: RunFolder) -> bool:
+    return folder.config.run.learner == "world_model"
+
+
+def _require_world_model(folder: RunFolder) -> None:
+    if not _is_world_model(folder):
+        raise WorldModelsError(
+            f"This config is for {folder.config.run.learner}, which has no V, M or C. Name a world "
+            "model's with -c, and a run folder of its own."
+        )
 
 
 def _path(path: PathLike | None) -> Path | None:

@@ -115,5 +115,25 @@ def bundle(vae: Weights, memory: Weights, controller: Weights) -> Weights:
 
 
 def unbundle(agent: Weights) -> list[Weights]:
+    if "learner" in agent.meta:
+        raise WorldModelsError(
+            f"{agent.origin} is a {agent.meta['learner']} agent, and this needs a world model."
+        )
     with interpreting(agent):
         return [Weights(name, agent.under(name), agent.meta[name], agent.origin) for name in PARTS]
+
+
+def adam_arrays(optimiser: torch.optim.Optimizer, model: nn.Module) -> dict[str, np.ndarray]:
+    return {
+        f"adam.{name}.{key}": value.cpu().numpy()
+        for name, parameter in model.named_parameters()
+        for key, value in optimiser.state.get(parameter, {}).items()
+    }
+
+
+def restore_adam(optimiser: torch.optim.Optimizer, model: nn.Module, state: Weights) -> None:
+    for name, parameter in model.named_parameters():
+        for key, value in tensors_of(state.under(f"adam.{name}")).items():
+            # Fused Adam walks raw memory, so its moments must be laid out like the weights.
+            home = parameter.new_empty(()) if key == "step" else torch.empty_like(parameter)
+            optimiser.state[parameter][key] = home.copy_(value)

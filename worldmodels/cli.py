@@ -21,6 +21,10 @@ _PRETRAINED = click.option(
     "--pretrained", metavar="NAME", help="Use a shipped agent: carracing or takecover."
 )
 _LATEST = click.option("--latest", is_flag=True, help="Use the newest V, M and C, not the best.")
+_WARM_START = click.option(
+    "--warm-start", multiple=True, metavar="RECORDING", help="Learn from these episodes first."
+)
+_INGEST = click.option("--ingest", metavar="PIPE", help="Also take episodes from a named pipe.")
 _SET = click.option(
     "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Change a setting."
 )
@@ -78,6 +82,7 @@ def wm() -> None:
 
 
 @wm.command()
+@_INGEST
 @common
 def run(**options: Any) -> None:
     """Run every stage for every round, then evaluate."""
@@ -93,6 +98,7 @@ def run(**options: Any) -> None:
 @click.argument("output", required=False, metavar="[OUT.h5]")
 @click.option("-n", "--episodes", "--n-games", type=int, help="How many to add.")
 @click.option("--agent", metavar="NAME_OR_RUN", help="random, car_racing, or a run folder.")
+@click.option("--pipe", metavar="PIPE", help="Send the episodes to a learner's --ingest instead.")
 @click.option("--chunk-size", metavar="N", help="Sets recording.chunk_size.")
 @click.option("--state-dtype", metavar="TYPE", help="Sets recording.state_dtype.")
 @common
@@ -140,6 +146,59 @@ def train_mem(**options: Any) -> None:
 def train_es(**options: Any) -> None:
     """Evolve C, the controller, with CMA-ES."""
     click.echo(_call("train_es", **options))
+
+
+@wm.command("train-c51")
+@_WARM_START
+@_INGEST
+@common
+def train_c51(**options: Any) -> None:
+    """Train C51, a model-free learner.
+
+    The config is cartpole-c51 unless one is named.
+    """
+    click.echo(_call("train_c51", **options))
+
+
+@wm.command("train-muzero")
+@_WARM_START
+@_INGEST
+@common
+def train_muzero(**options: Any) -> None:
+    """Train MuZero, which searches a learned model.
+
+    The config is cartpole-muzero unless one is named.
+    """
+    click.echo(_call("train_muzero", **options))
+
+
+@wm.command("train-alphazero")
+@_WARM_START
+@_INGEST
+@common
+def train_alphazero(**options: Any) -> None:
+    """Train AlphaZero, which searches a game's rules.
+
+    The config is tictactoe-alphazero unless one is named.
+    """
+    click.echo(_call("train_alphazero", **options))
+
+
+@wm.command()
+@click.argument("recording")
+@click.option("-n", "--episodes", type=int, help="Only this many, the stalest.  [default: all]")
+@common
+def reanalyse(**options: Any) -> None:
+    """Search a recording again with the latest MuZero agent."""
+    click.echo(_call("reanalyse", **options))
+
+
+@wm.command()
+@click.option("--second", is_flag=True, help="Let the agent move first.")
+@common
+def play(**options: Any) -> None:
+    """Play a board game against a trained agent."""
+    _call("play_game", talks=True, **options)
 
 
 @wm.command("eval")
@@ -198,6 +257,7 @@ def info(as_json: bool, **options: Any) -> None:
     if as_json:
         click.echo(json.dumps(result))
         return
+    replay = result.pop("replay", {})
     for name, value in result.items():
         if isinstance(value, dict):
             value = ", ".join(f"{count} {key}" for key, count in value.items() if count)
@@ -205,6 +265,16 @@ def info(as_json: bool, **options: Any) -> None:
             click.echo(
                 f"{name:<17} {value:.6g}" if isinstance(value, float) else f"{name:<17} {value}"
             )
+    if replay:
+        click.echo(f"{'games_ever':<17} {replay['games_ever']}")
+        click.echo(f"{'mean_length':<17} {replay['mean_length'] or 0:.6g}")
+        if (times := replay["sampled_before_eviction"]) is not None:
+            click.echo(f"{'times_sampled':<17} {times:.3g}, for a step before its eviction")
+        for kind in "agent", "version":
+            named = [pair for pair in replay[f"{kind}s"].items() if pair[0] >= 0]
+            for name, figures in named[-10:]:
+                games, mean = figures["games"], figures["mean_return"]
+                click.echo(f"{f'{kind} {name}':<17} {games} games, mean return {mean:.6g}")
 
 
 @wm.command()
@@ -247,15 +317,23 @@ def _score(result: dict[str, Any]) -> str:
     return (
         f"{result['env_id']}: {result['mean']:.1f} ± {result['std']:.1f} over {result['episodes']} "
         + (f"episodes of at most {limit} steps" if limit else "episodes")
+        + "".join(f"\nlevel {k}: {mean:.1f}" for k, mean in result.get("levels", {}).items())
     )
 
 
-def _call(name: str, *, debug: bool, assignments: tuple[str, ...] = (), **options: Any) -> Any:
+def _call(
+    name: str,
+    *,
+    debug: bool,
+    assignments: tuple[str, ...] = (),
+    talks: bool = False,
+    **options: Any,
+) -> Any:
     """Call a public function, and turn whatever goes wrong into a short message."""
     signal.signal(signal.SIGTERM, lambda *_: _stop("Terminated.", 143))
     try:
         # Whatever an environment prints must not mix with the result.
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stdout if talks else sys.stderr):
             from worldmodels.config.loading import parse_assignments
             from worldmodels.workers.jobs import keep_freed_memory
 

@@ -33,6 +33,7 @@ class Search:
         self._strategy = cma.CMAEvolutionStrategy(np.zeros(size), sigma, options)
         self._asked: list[np.ndarray] = []
         self.history: list[np.ndarray] = []  # the fitnesses of each generation
+        self._means: list[np.ndarray] = []
 
     def ask(self) -> np.ndarray:
         """Candidates `[P, size]`."""
@@ -47,6 +48,7 @@ class Search:
             )
         self._strategy.tell(self._asked, (-fitness).tolist())
         self.history.append(fitness)
+        self._means.append(self.mean)
 
     def replay(self, history: np.ndarray) -> None:
         for fitness in history:
@@ -56,6 +58,12 @@ class Search:
     @property
     def mean(self) -> np.ndarray:
         return np.array(self._strategy.mean)
+
+    def average(self, share: float) -> np.ndarray:
+        """The mean over the last share of the generations. A noisy fitness makes the search
+        wander around its optimum, and the middle of that path is closer than its end."""
+        count = max(round(share * len(self._means)), 1)
+        return np.mean(self._means[-count:], 0) if self._means else self.mean
 
     @property
     def sigma(self) -> float:

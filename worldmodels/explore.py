@@ -29,15 +29,18 @@ class RandomAgent:
 
     def act(self, observation: Any = None) -> Any:
         """An action for `env.step`."""
-        return self._space.to_env(self._decide())
+        return self._space.to_env(self._decide(observation))
 
     def _check_space(self) -> None:
         pass
 
-    def _decide(self) -> np.ndarray:
+    def _decide(self, observation: Any) -> np.ndarray:
         if self._left == 0:
             self._left, self._action = int(self._rng.integers(self._hold)) + 1, self._draw()
         self._left -= 1
+        legal = self._space.legal(observation)
+        if legal is not None and not legal[int(self._action[0] - self._low[0])]:
+            self._action = self._low + self._rng.choice(np.flatnonzero(legal))
         return self._action
 
     def _draw(self) -> np.ndarray:
@@ -94,8 +97,9 @@ def create_generating_agent(
 class Explorers:
     """One explorer for each episode of a batch."""
 
-    def __init__(self, name: str, space: ActionSpace, hold: int, seeds: Sequence[int]) -> None:
+    def __init__(self, name: str, worlds: Sequence[Any], hold: int, seeds: Sequence[int]) -> None:
+        space, self._worlds = worlds[0].task.action_space, worlds
         self._agents = [create_generating_agent(name, space, hold=hold, seed=s) for s in seeds]
 
     def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return np.stack([self._agents[row]._decide() for row in rows])
+        return np.stack([self._agents[row]._decide(self._worlds[row].raw) for row in rows])

@@ -20,14 +20,14 @@ def _with_bias(layer: nn.Module) -> Tensor:
 
 
 class FastDream(Dream):
-    """For `blend` and `recorded` sampling. A step overwrites `z` and `state`, and cannot restart."""
+    """For `blend` and `recorded` sampling. A step overwrites `z` and `state`. No `restart`."""
 
     @torch.no_grad()
     def __init__(self, memory: Memory, temperature: float) -> None:
         super().__init__(memory, temperature if memory.n_gaussians else 0.0)
         from_input, from_h, *biases = memory.lstm.parameters()
         gates = torch.cat([from_input, from_h, (biases[0] + biases[1])[:, None]], 1)
-        # tanh(x) = 2 sigmoid(2x) - 1, so one sigmoid serves all four gates. The cell is held doubled.
+        # tanh(x) = 2 sigmoid(2x) - 1, so one sigmoid serves all gates. The cell is held doubled.
         gates.unflatten(0, (4, -1))[2] *= 2
         self._gates = gates.numpy()
         self._layers = [_with_bias(layer) for layer in list(memory.dense)[::2]]

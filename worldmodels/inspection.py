@@ -8,14 +8,11 @@ import numpy as np
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import parts
-from worldmodels.store.recording import PathLike, Recording
+from worldmodels.store.recording import Recording
 
 
-def info(path: PathLike) -> dict[str, Any]:
-    """What a file holds, counting what an interrupted command saved. Reads all, changes nothing."""
-    path = Path(path).expanduser()
-    unjoined = parts.pending(path)
-    pieces = unjoined if unjoined and not path.exists() else [path, *unjoined]
+def describe(path: Path) -> dict[str, Any]:
+    pieces = parts.pieces(path)
     lengths: list[int] = []
     endings: list[int] = []
     returns: list[float] = []
@@ -35,7 +32,7 @@ def info(path: PathLike) -> dict[str, Any]:
             header, version = file.header, file.version
     if constant and sum(lengths) > 1:
         warnings.append(CONSTANT_WARNING.format(path))
-    if unjoined:
+    if pieces != [path]:
         warnings.append(f"A command is still writing {path}, or was interrupted: repeat it.")
     finite = [value for value in returns if np.isfinite(value)]
     return {
@@ -73,7 +70,7 @@ def is_constant(file: Recording) -> bool:
 
 def _verify(file: Recording) -> None:
     for index in range(len(file)):
-        file.final_state(index)
+        file.episode(index, np.empty(0))
         found = file.compute_digest(index)
         if file.version and found != file.digests[index]:
             raise WorldModelsError(

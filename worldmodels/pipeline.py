@@ -1,6 +1,8 @@
 """`wm run`: the stages in order, round after round."""
 
 import json
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from worldmodels.plots.canvas import save_figure
@@ -9,6 +11,7 @@ from worldmodels.progress import log
 from worldmodels.run_folder import RunFolder
 from worldmodels.stages.convert import convert
 from worldmodels.stages.evaluate import evaluate
+from worldmodels.stages.finish import finish
 from worldmodels.stages.record import record
 from worldmodels.stages.train_es import train_es
 from worldmodels.stages.train_mem import train_mem
@@ -26,7 +29,7 @@ def check_changes(run: RunFolder) -> None:
     if "general.seed" in run.changes and run.rollouts.exists():
         raise run.refusal("general.seed", "this run has begun")
     for key in run.changes:
-        if _finished(run) and not key.startswith(("run.", "play.")):
+        if _finished(run) and not key.startswith(("run.", "play.", "finish.")):
             raise run.refusal(key, "this run is finished", ", raise run.rounds")
 
 
@@ -44,9 +47,18 @@ def run_rounds(run: RunFolder) -> dict[str, Any]:
         for stage in (train_vae, convert, train_mem, train_es):
             with run.timing(stage.__name__):
                 stage(run)
+    if config.finish.epochs:
+        with run.timing("finish"):
+            finish(run)
 
     curve = learning_curve(read_rows(run.table("rounds")), config)
     save_figure(run.path / "learning_curve.png", curve)
+    return conclude(run, write_report)
+
+
+def conclude(run: RunFolder, report: Callable[[RunFolder], Path]) -> dict[str, Any]:
+    """The closing evaluation and the report."""
+    config = run.config
     result: dict[str, Any] = {"run_dir": str(run.path)}
     if config.general.game_name and config.run.eval_episodes:
         with run.timing("evaluate"):
@@ -56,7 +68,7 @@ def run_rounds(run: RunFolder) -> dict[str, Any]:
         result |= scores
     if config.run.report:
         with run.timing("report"):
-            result["report"] = str(write_report(run))
+            result["report"] = str(report(run))
     return result
 
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from worldmodels.agent import Mind, MindPolicy, Noise
 from worldmodels.config.schema import General
 from worldmodels.envs import making
 from worldmodels.envs.simulator import Simulator
 from worldmodels.episode import Episode
-from worldmodels.errors import WorldModelsError
 from worldmodels.explore import Explorers
-from worldmodels.rollout import Policy, rollout
+from worldmodels.players import Player, load_player
+from worldmodels.rollout import Manner, Policy, rollout
 from worldmodels.store.weights import Weights
 from worldmodels.task import Task
 from worldmodels.threads import torch_threads
@@ -36,8 +35,10 @@ class Play:
     controllers: np.ndarray | None = None  # [episodes, Z + H + 1, outputs], for the agent's own
     noise: tuple[float, float] | None = None
     hold: int = 1
+    exploring: bool = False
     stall_limit: int = 0
     step_limit: int = 0
+    reset_options: Sequence[dict[str, Any]] = ()
     keep_states: bool = False
     film: int = 0  # the first episode comes back with up to this many pictures as its states
     watched: bool = False  # those are the environment's own drawing, not its observations
@@ -56,7 +57,7 @@ def play(workers: Workers, request: Play) -> Iterator[list[Episode]]:
     """Batches of finished episodes, in the seeds' order."""
     # A script may have registered the environment in this process only.
     registration, agent = making.registration(request.general.game_name), request.agent
-    shared = Shared(agent if isinstance(agent, str) else agent.key, partial(load_player, agent))
+    shared = Shared(agent if isinstance(agent, str) else agent.key, partial(_load, agent))
     request = replace(request, agent="", registration=registration)
     firsts = range(0, len(request.seeds), request.batch)
     return workers.map(
@@ -64,27 +65,13 @@ def play(workers: Workers, request: Play) -> Iterator[list[Episode]]:
     )
 
 
-def load_player(agent: str | Weights) -> str | Mind:
-    return agent if isinstance(agent, str) else Mind(agent)
+def _load(agent: str | Weights) -> str | Player:
+    return agent if isinstance(agent, str) else load_player(agent)
 
 
 def task_of(general: General) -> Task:
     with Simulator(general) as simulator:
         return simulator.task
-
-
-def check_agent_fits(agent: Weights, task: Task) -> None:
-    own = Mind(agent).task
-    for key in ("state_shape", "crop_range", "action_repeat"):
-        if getattr(own, key) != getattr(task, key):
-            raise WorldModelsError(
-                f"{agent.origin} was trained with general.{key} = {getattr(own, key)!r}, "
-                f"not {getattr(task, key)!r}."
-            )
-    if not task.action_space.holds(own.action_space):
-        raise WorldModelsError(
-            f"{agent.origin} gives {own.action_space}, but {task.env_id} takes {task.action_space}."
-        )
 
 
 def close_simulators() -> None:
@@ -93,7 +80,7 @@ def close_simulators() -> None:
             simulator.close()
 
 
-def _play_batch(player: str | Mind, job: Play) -> list[Episode]:
+def _play_batch(player: str | Player, job: Play) -> list[Episode]:
     making.register(job.registration)
     key = job.general.model_dump_json(), job.fast, job.watched
     if key not in _simulators:
@@ -105,7 +92,7 @@ def _play_batch(player: str | Mind, job: Play) -> list[Episode]:
 
 
 def play_here(
-    simulators: Sequence[Simulator], job: Play, player: str | Mind | None = None
+    simulators: Sequence[Simulator], job: Play, player: str | Player | None = None
 ) -> list[Episode]:
     """One batch, in this process. `player` is the job's agent, if that is loaded already."""
     film: list[np.ndarray] = []
@@ -114,23 +101,26 @@ def play_here(
         if len(film) < job.film:
             film.append(simulators[0].picture())
 
+    player = player or _load(job.agent)
+    manner = Manner(job.seeds, simulators, job.noise, job.hold, job.exploring, job.controllers)
+    policy: Policy = (
+        Explorers(player, simulators, job.hold, job.seeds)
+        if isinstance(player, str)
+        else player.policy(manner)
+    )
     with torch_threads(1):
         episodes = rollout(
             simulators,
-            _policy(player or load_player(job.agent), job, simulators[0].task),
+            policy,
             job.seeds,
             keep_states=job.keep_states,
             stall_limit=job.stall_limit,
             step_limit=job.step_limit,
+            reset_options=job.reset_options,
             on_step=shoot if job.film else None,
         )
+        if job.keep_states and hasattr(policy, "annotate"):
+            episodes = policy.annotate(episodes)
     if job.film:
         episodes[0] = replace(episodes[0], states=np.stack(film[: len(episodes[0])]))
     return episodes
-
-
-def _policy(player: str | Mind, job: Play, task: Task) -> Policy:
-    if isinstance(player, str):
-        return Explorers(player, task.action_space, job.hold, job.seeds)
-    noise = None if job.noise is None else Noise(player.codec, job.noise, job.hold, job.seeds)
-    return MindPolicy(player, len(job.seeds), controllers=job.controllers, noise=noise)

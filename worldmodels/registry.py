@@ -19,6 +19,10 @@ def register_environments() -> None:
 def _register(gym: Any) -> None:
     gym.register("worldmodels/Sokoban-v0", "worldmodels.envs.sokoban:Sokoban", max_episode_steps=60)
     gym.register(
+        "worldmodels/Hexagon-v0", "worldmodels.envs.hexagon:Hexagon", max_episode_steps=1350
+    )
+    gym.register("worldmodels/Game-v0", "worldmodels.envs.games:Game")
+    gym.register(
         "worldmodels/Dream-v0",
         "worldmodels.dream_env:DreamEnv",
         vector_entry_point="worldmodels.dream_env:DreamVectorEnv",

@@ -25,6 +25,7 @@ from worldmodels.workers import Workers
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 AGENT_FILE = "agent.safetensors"
+LATEST_FILE = "latest.safetensors"
 
 # Settings that a file bakes in. A recording states its own, under these names.
 _RECORDED = {
@@ -79,6 +80,8 @@ class RunFolder:
             for key in keys:
                 if key in self.changes and (file := getattr(self, name)).exists():
                     raise self.refusal(key, f"{file} was made with it")
+        if "run.learner" in self.changes and (self.best.exists() or self.latest.exists()):
+            raise self.refusal("run.learner", "this folder holds that learner's agent")
         new, changed = self.config.flat(), sorted(_RECORDED.keys() & self.changes)
         pieces = [self.rollouts] if self.rollouts.exists() else parts.pending(self.rollouts)
         if changed and pieces:
@@ -106,6 +109,7 @@ class RunFolder:
                 self.vae,
                 self.memory,
                 self.controller,
+                self.latest,
             )
             return [self.round, *(file.exists() and file.stat().st_mtime_ns for file in files)]
 
@@ -151,6 +155,16 @@ class RunFolder:
         return self.config.general
 
     @property
+    def exam_env(self) -> General:
+        """The environment in which agents are validated and scored."""
+        extra = self.config.run.eval_kwargs
+        if extra and ":" in self.env.game_name:
+            raise WorldModelsError(
+                "run.eval_kwargs needs a registered environment, not a module's."
+            )
+        return self.env.model_copy(update={"env_kwargs": self.env.env_kwargs | extra})
+
+    @property
     def network_workers(self) -> tuple[Workers, torch.device]:
         """Who converts and dreams, and on what. An accelerator is this process's alone."""
         if self.device.type == "cpu" or self.workers.remote:
@@ -185,6 +199,11 @@ class RunFolder:
     def best(self) -> Path:
         return self.path / AGENT_FILE
 
+    @property
+    def latest(self) -> Path:
+        """The newest agent of a learner on the replay buffer."""
+        return self.path / LATEST_FILE
+
     def table(self, name: str) -> Path:
         config = self.config
         folders = {"vae": config.vae_training.logs_dir, "memory": config.rnn_training.logs_dir}
@@ -203,7 +222,11 @@ class RunFolder:
         """Log to TensorBoard too, starting with whatever was logged before it was switched on."""
         folder = self.path / "logs" / "tensorboard"
         with TensorBoard(folder) as self.board:
-            for name in () if folder.exists() else ("vae", "memory", "controller", "rounds"):
+            for name in (
+                ()
+                if folder.exists()
+                else ("vae", "memory", "controller", "rounds", "learning", "games")
+            ):
                 for step, row in enumerate(metrics.read_rows(self.table(name)), 1):
                     self.board.add(name, step, row)
             yield
@@ -215,6 +238,8 @@ class RunFolder:
         return weights.load(path or require(own, command), kind)
 
     def latest_agent(self, vae: Path | None = None, memory: Path | None = None) -> Weights:
+        if (learner := self.config.run.learner) != "world_model":
+            return weights.load(require(self.latest, f"train-{learner}"), "agent")
         controller = self.load("controller")
         return checkpoints.bundle(self.load("vae", vae), self.load("memory", memory), controller)
 

@@ -1,12 +1,14 @@
 """What an agent must know about its environment, as plain records that go into files."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from worldmodels.errors import WorldModelsError
+from worldmodels.views import View
 
 # One pedal in [-1, 1] stands for gas and brake. At rest it gives a little gas, so a car with no
 # skill still moves; the brake stops short of locking the wheels.
@@ -127,6 +129,13 @@ class ActionSpace(BaseModel):
         """Actions in the space's own type, so that what is stored is what the environment got."""
         return (rows if self.dtype.startswith("float") else np.rint(rows)).astype(self.dtype)
 
+    def legal(self, observation: Any) -> np.ndarray | None:
+        """The `action_mask` of an observation that has one for these actions."""
+        if self.kind != "discrete" or not isinstance(observation, Mapping):
+            return None
+        mask = np.asarray(observation.get("action_mask", ()), bool)
+        return mask if mask.shape == (self.high[0] - self.low[0] + 1,) and mask.any() else None  # type: ignore[operator]
+
     def to_env(self, row: np.ndarray) -> Any:
         """A stored row as the value that `env.step` takes."""
         if self.kind == "discrete":
@@ -154,8 +163,14 @@ class Task(BaseModel):
     observation_key: str = ""
     rendered: bool = False  # states come from `env.render()`
     pixel_range: tuple[float, float] | None = None  # black and white; None goes by dtype
+    views: tuple[View, ...] = ()  # if any, a state is these, packed
+
+    def sees_like(self, other: "Task") -> bool:
+        keys = "state_shape", "crop_range", "observation_key", "rendered", "views"
+        return all(getattr(self, key) == getattr(other, key) for key in keys)
 
     def example_step(self) -> tuple[np.ndarray, np.ndarray]:
         """A state and an action of the right shapes and types."""
-        state = np.zeros(self.state_shape, np.uint8 if len(self.state_shape) == 3 else np.float32)
+        bytes_ = len(self.state_shape) == 3 or self.views
+        state = np.zeros(self.state_shape, np.uint8 if bytes_ else np.float32)
         return state, np.zeros(self.action_space.dim, self.action_space.dtype)

@@ -182,11 +182,7 @@ class Trainer(Generic[Model]):
         trainer = cls(run, lesson, settings, checkpoints.restore(lesson.new, current))
         with checkpoints.interpreting(state):
             trainer.average.load_state_dict(checkpoints.tensors_of(state.under("average")))
-            for name, parameter in trainer.model.named_parameters():
-                for key, value in checkpoints.tensors_of(state.under(f"adam.{name}")).items():
-                    # Fused Adam walks raw memory, so its moments must be laid out like the weights.
-                    home = parameter.new_empty(()) if key == "step" else torch.empty_like(parameter)
-                    trainer._optimiser.state[parameter][key] = home.copy_(value)
+            checkpoints.restore_adam(trainer._optimiser, trainer.model, state)
             trainer.steps, trainer.first_loss = state.meta["steps"], state.meta["first_loss"]
             trainer.history = state.meta["history"]
             trainer.began_from = state.meta.get("began_from")
@@ -195,9 +191,7 @@ class Trainer(Generic[Model]):
     def state(self, job: str) -> Weights:
         arrays = prefixed("model", checkpoints.arrays_of(self.model))
         arrays |= prefixed("average", checkpoints.arrays_of(self.average))
-        for name, parameter in self.model.named_parameters():
-            moments = self._optimiser.state.get(parameter, {})
-            arrays |= {f"adam.{name}.{key}": value.cpu().numpy() for key, value in moments.items()}
+        arrays |= checkpoints.adam_arrays(self._optimiser, self.model)
         meta = {"steps": self.steps, "first_loss": self.first_loss, "history": self.history}
         return Weights("training", arrays, meta | {"job": job, "began_from": self.began_from})
 

@@ -13,41 +13,54 @@ from worldmodels.store import weights
 from worldmodels.store.weights import Weights
 
 
-def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[str, object]:
-    """Score the agent, save it as the run's best if it is, and return the figures."""
-    settings, general = run.config.es_training, run.config.general
-    count = settings.validation_episodes if general.game_name else 0
+def keep_if_best(run: RunFolder, agent: Weights, count: int) -> tuple[list[Episode], float]:
+    """Play `count` episodes, and save the agent as the run's best unless the holder scores more.
+    Returns the episodes and the holder's score."""
     holder = weights.load_if_present(run.best, "agent")
     if not count:
         if holder is not None and "validation" in holder.meta:
             weights.save(aside := run.best.with_suffix(".validated.safetensors"), holder)
             log.warning(f"An unvalidated agent replaces the best one, which is kept as {aside}.")
         weights.save(run.best, agent)
-        dreamt = "" if dream_score is None else f"dream {dream_score:.1f}, "
-        log.info(f"Round {run.round}: {dreamt}not validated in the real environment")
-        return {"best": 1}
+        return [], -np.inf
 
-    # The same episodes every round, so that agents are compared and not their luck.
+    # The same episodes every time, so that agents are compared and not their luck.
     seeds = seeding.episode_seeds(seeding.VALIDATION_SEEDS, 0, count, run.seed, "validate")
-    exam = seeding.fingerprint(general.essence(), count)
+    exam = seeding.fingerprint(run.exam_env.essence(), count)
     episodes = _play(run, agent, seeds)
-    returns = np.array([episode.rewards.sum() for episode in episodes])
-    mean = float(returns.mean())
-
+    returns = [episode.score for episode in episodes]
     record = -np.inf
     if holder is not None:
         earlier = holder.meta.get("validation", {})
         if earlier.get("exam") == exam:
             record = earlier["mean"]
         else:
-            record = float(np.mean([e.rewards.sum() for e in _play(run, holder, seeds)]))
-    if mean >= record:
-        result = {"exam": exam, "mean": mean, "seeds": seeds, "returns": returns.tolist()}
+            record = float(np.mean([episode.score for episode in _play(run, holder, seeds)]))
+    if (mean := float(np.mean(returns))) >= record:
+        result = {"exam": exam, "mean": mean, "seeds": seeds, "returns": returns}
         weights.save(run.best, replace(agent, meta=agent.meta | {"validation": result}))
+    return episodes, record
 
+
+def verdict(returns: np.ndarray, record: float) -> str:
+    rank = "the best so far" if returns.mean() >= record else f"the best stays at {record:.1f}"
+    return f"return {returns.mean():.1f} ± {returns.std():.1f} ({rank})"
+
+
+def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[str, object]:
+    """Score a round's agent, keep it if it is the best, and hold the dream against reality."""
+    settings = run.config.es_training
+    count = settings.validation_episodes if run.config.general.game_name else 0
+    episodes, record = keep_if_best(run, agent, count)
+    if not episodes:
+        dreamt = "" if dream_score is None else f"dream {dream_score:.1f}, "
+        log.info(f"Round {run.round}: {dreamt}not validated in the real environment")
+        return {"best": 1}
+
+    returns = np.array([episode.score for episode in episodes])
+    mean = float(returns.mean())
     real_score = horizon_return(episodes, settings.horizon)
-    verdict = "the best so far" if mean >= record else f"the best stays at {record:.1f}"
-    line = f"Round {run.round}: return {mean:.1f} ± {returns.std():.1f} ({verdict})"
+    line = f"Round {run.round}: {verdict(returns, record)}"
     if dream_score is not None:
         line += f"; in {settings.horizon} steps, dream {dream_score:.1f} and real {real_score:.1f}"
     log.info(line)
@@ -85,7 +98,7 @@ def is_exploited(dream: float, real: float, episodes: list[Episode], horizon: in
 def _play(run: RunFolder, agent: Weights, seeds: list[int]) -> list[Episode]:
     episodes: list[Episode] = []
     with bar("validate", len(seeds), "episodes") as progress:
-        for batch in play(run.workers, Play(run.env, agent, seeds, fast=run.env.fast)):
+        for batch in play(run.workers, Play(run.exam_env, agent, seeds, fast=run.env.fast)):
             episodes += batch
             progress.update(len(batch))
     return episodes

@@ -15,7 +15,8 @@ from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.finding import find_player
 from worldmodels.models.vae import VAE
-from worldmodels.play import Play, check_agent_fits, play, task_of
+from worldmodels.play import Play, play, task_of
+from worldmodels.players import check_agent_fits
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.batches import choose_episodes
 from worldmodels.store.recording import Recording

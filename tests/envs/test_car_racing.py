@@ -77,3 +77,19 @@ def test_memory_is_flat_over_500_resets():
                 gc.collect()
                 sizes.append(psutil.Process().memory_info().rss)
     assert sizes[1] - sizes[0] < 20e6
+
+
+def test_a_mirrored_track_swaps_left_and_right():
+    with Simulator(General(action_repeat=10), fast=True) as simulator:
+
+        def drive(steering, **options):
+            simulator.reset(3, options)
+            return [simulator.step(np.float32([steering, 0.3, 0])) for _ in range(6)]
+
+        usual, mirrored, other_way = drive(0.2), drive(-0.2, mirrored=True), drive(-0.2)
+    assert [step[1] for step in usual] == [step[1] for step in mirrored]
+    frames = [steps[-1][0].astype(int) for steps in (usual, mirrored, other_way)]
+    assert np.abs(frames[0][:56, ::-1] - frames[1][:56]).mean() < 0.2
+    # Its gauges are those of a car that really steers that way.
+    gauges = [frame[56:, 20:] for frame in frames]
+    assert np.abs(gauges[1] - gauges[2]).sum() < np.abs(gauges[0] - gauges[2]).sum() / 5

@@ -65,11 +65,24 @@ def test_open_loop_equals_feeding_the_means_back_by_hand(k):
     torch.testing.assert_close(losses.nll, -whole.z.log_prob(batch.z[:, 1:])[:, :3].mean())
 
 
+def test_m_is_shown_the_latents_that_informed_an_action():
+    model, batch = make()
+    informed = torch.zeros(B, T, dtype=torch.bool)
+    informed[0], informed[1, 4] = True, True
+    found = model.open_loop(batch.z, batch.actions, 3, informed).reward
+    torch.testing.assert_close(found[0], model(batch.z[:, :-1], batch.actions).reward[0])
+    batch.z[1:, 4] += 1
+    moved = model.open_loop(batch.z, batch.actions, 3, informed).reward != found
+    assert moved[1].tolist() == [False] * 4 + [True] * (T - 4) and not moved[2:].any()
+    losses = [memory_losses(model, batch._replace(informed=x), T - 3) for x in (informed, None)]
+    assert losses[0].reward != losses[1].reward
+
+
 def test_padding_adds_nothing():
     model, batch = make()
     steps = torch.arange(T).expand(B, T)
     padded = batch._replace(mask=steps < 4, next_mask=steps < 3)
-    short = Batch(batch.z[:, :5], *(column[:, :4] for column in padded[1:]))
+    short = Batch(batch.z[:, :5], *(column[:, :4] for column in padded[1:-1]))
     padded.z[:, 4:] = 50
     padded.rewards[:, 4:] = 1e3
     expected = memory_losses(model, short._replace(z=short.z.clamp(max=9)))

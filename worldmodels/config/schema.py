@@ -28,10 +28,17 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _ordered(ends: tuple[float, float] | None) -> tuple[float, float] | None:
+    if ends is not None and ends[0] >= ends[1]:
+        raise ValueError("must be [low, high] with low under high")
+    return ends
+
+
 _Number = BeforeValidator(_not_bool)
 Count = Annotated[int, Field(ge=0), _Number]
 Size = Annotated[int, Field(ge=1), _Number]
 Width = Annotated[int, Field(ge=1, le=16384), _Number]
+Simulations = Annotated[int, Field(ge=0, le=100_000), _Number]
 Real = Annotated[float, _Number]
 Amount = Annotated[float, Field(ge=0), _Number]
 Rate = Annotated[float, Field(gt=0), _Number]
@@ -63,6 +70,8 @@ class General(_Section):
     state_shape: tuple[Width, ...] = (64, 64, 3)
     crop_range: str = ""
     observation_key: str = ""
+    views: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    levels: Annotated[int, Field(ge=1, le=1000), _Number] = 1
     render: bool = False
     action_repeat: Size = 1
     max_episode_steps: Size | None = None
@@ -93,6 +102,7 @@ class Recording(_Section):
     noise: tuple[Amount, Amount] = (0.05, 0.6)
     hold: Size = 1
     stall_limit: Count = 0
+    reset_options: tuple[dict[str, JsonValue], ...] = ()
     chunk_size: Annotated[int, Field(ge=1, le=4096), _Number] | None = None
     state_dtype: Literal["uint8", "float16", "float32", "float64"] | None = None
 
@@ -149,12 +159,7 @@ class RnnTraining(Training):
     rend_step: Size = 4
     ckpt_path: Path = "memory.safetensors"
 
-    @field_validator("reward_clip")
-    @classmethod
-    def _ordered(cls, clip: tuple[float, float] | None) -> tuple[float, float] | None:
-        if clip is not None and clip[0] >= clip[1]:
-            raise ValueError("must be [low, high] with low under high")
-        return clip
+    _rises = field_validator("reward_clip")(_ordered)
 
 
 class EsTraining(_Section):
@@ -166,6 +171,7 @@ class EsTraining(_Section):
     l2_decay: Amount = 0.01
     components: Count = 48
     carry_over: Share = 0.8
+    average: Share = 0.0
     action_map: Literal["direct", "pedal"] = "direct"
     horizon: Size = 40
     tail: Annotated[int, Field(ge=0, le=10_000), _Number] = 0
@@ -185,9 +191,90 @@ class EsTraining(_Section):
     logs_dir: Path = "logs"
 
 
+class Finish(_Section):
+    epochs: Count = 0
+    popsize: Annotated[int, Field(ge=4), _Number] = 24
+    n_episodes: Size = 2
+    sigma: Rate = 0.02
+    components: Count = 16
+    average: Share = 0.3
+
+
+class Replay(_Section):
+    capacity: Annotated[int, Field(ge=1, le=100_000_000), _Number] = 100_000
+    stack: Annotated[int, Field(ge=1, le=128), _Number] = 1
+    n_step: Size = 1
+    discount: Share = 0.99
+    sampling: Literal["step", "episode", "priority"] = "step"
+    equal_levels: bool = False
+    alpha: Annotated[float, Field(gt=0, le=4), _Number] = 0.6
+    beta: Share = 0.4
+    min_steps: Size = 1000
+    min_games: Count = 0
+
+
+class Learning(_Section):
+    """What the learners on the replay buffer have in common."""
+
+    frames: Count | None = 100_000
+    games: Count | None = None
+    episodes: Count = 8
+    episodes_per_job: Size = 8
+    batch_size: Size = 64
+    replay_ratio: Rate = 8.0
+    learning_rate: Rate = 1e-3
+    rate_decay: Annotated[float, Field(gt=0, le=1), _Number] = 1.0
+    rate_floor: Share = 0.1
+    weight_decay: Amount = 0.0
+    hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=8)] = (128, 128)
+    channels: Annotated[int, Field(ge=1, le=256), _Number] = 16
+    standardise: bool = False
+    validate_every: Size = 2000
+    validation_episodes: Count = 16
+    threads: Annotated[int, Field(ge=0, le=1024), _Number] = 1
+
+
+class C51(_Section):
+    atoms: Annotated[int, Field(ge=2, le=1000), _Number] = 51
+    support: tuple[Real, Real] = (-10.0, 10.0)
+    noise: Literal["factorised", "independent"] = "factorised"
+    noise_scale: Amount = 0.5
+    target_period: Size = 200
+    double: bool = True
+    world_model: str = ""
+    actions: tuple[Annotated[tuple[Real, ...], BeforeValidator(_listed)], ...] = ()
+
+    _rises = field_validator("support")(_ordered)
+
+
+class Search(_Section):
+    kind: Literal["gumbel", "puct"] = "gumbel"
+    simulations: Simulations = 16
+    eval_simulations: Simulations | None = None
+    considered: Size = 16
+    value_scale: Rate = 0.1
+    noise: Share = 0.25
+    dirichlet: Rate = 0.3
+    opening: Annotated[int, Field(ge=0, le=1_000_000), _Number] = 0
+
+
+class MuZero(_Section):
+    unroll: Annotated[int, Field(ge=1, le=100), _Number] = 5
+    heads: Literal["categorical", "scalar"] = "categorical"
+    reach: Annotated[int, Field(ge=1, le=1000), _Number] = 20
+    action_planes: bool = True
+    value_prefix: bool = False
+    value_weight: Amount = 0.5
+    reward_weight: Amount = 1.0
+    consistency: Amount = 1.0
+    reanalyse: Amount = 0.0
+
+
 class Run(_Section):
+    learner: Literal["world_model", "c51", "muzero", "alphazero"] = "world_model"
     rounds: Size = 3
     eval_episodes: Count = 4
+    eval_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     report: bool = True
     tensorboard: bool = False
 
@@ -198,6 +285,14 @@ class Playing(_Section):
     )
 
 
+SECTIONS_OF = {
+    "world_model": ("vae_training", "rnn_training", "es_training", "finish", "play"),
+    "c51": ("replay", "learning", "c51"),
+    "muzero": ("replay", "learning", "search", "muzero"),
+    "alphazero": ("replay", "learning", "search"),
+}
+
+
 class Config(_Section):
     """All settings. `load_config` makes one from a preset or a file."""
 
@@ -206,12 +301,26 @@ class Config(_Section):
     vae_training: VaeTraining = VaeTraining()
     rnn_training: RnnTraining = RnnTraining()
     es_training: EsTraining = EsTraining()
+    finish: Finish = Finish()
+    replay: Replay = Replay()
+    learning: Learning = Learning()
+    c51: C51 = C51()
+    search: Search = Search()
+    muzero: MuZero = MuZero()
     run: Run = Run()
     play: Playing = Playing()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        shape = self.general.state_shape
+        general, shape = self.general, self.general.state_shape
+        if general.views and self.run.learner == "world_model":
+            raise ValueError("V sees one view: set general.observation_key, not general.views")
+        resized = general.crop_range or general.render or shape != General().state_shape
+        if general.views and (resized or general.observation_key):
+            raise ValueError(
+                "general.views are taken as they are: leave out general.state_shape, crop_range, "
+                "observation_key and render"
+            )
         if self.vae_training.decoder == "paper" and shape[:2] != (64, 64):
             raise ValueError(
                 f'vae_training.decoder = "paper" needs 64x64 states, not {list(shape)}'
@@ -249,6 +358,11 @@ class Config(_Section):
         if len({*paths, es.ckpt_path, es.mind_path}) < 4:
             raise ValueError("each ckpt_path and mind_path must name a different file")
         return self
+
+    def unused_sections(self) -> set[str]:
+        """Those that belong to other learners."""
+        own = SECTIONS_OF[self.run.learner]
+        return {name for names in SECTIONS_OF.values() for name in names if name not in own}
 
     def flat(self) -> dict[str, Any]:
         """Every value by its `section.key` name."""

@@ -59,7 +59,9 @@ class CarRenderer:
     def draw(self, env: Any) -> np.ndarray:
         opening = min(env.t, 1)
         zoom = 0.1 * stock.SCALE * (1 - opening) + FULL_ZOOM * opening
-        frame = np.concatenate([self._ground(env.car.hull, zoom), self._dashboard(env.car)])
+        ground = self._ground(env.car.hull, zoom)
+        ground = cv2.flip(ground, 1) if env.mirrored else ground
+        frame = np.concatenate([ground, self._dashboard(env.car, env.mirrored)])
         box, colour, clear = _car_sprite(self._side, zoom)
         frame[box] = colour + frame[box] * clear
         return frame
@@ -83,14 +85,15 @@ class CarRenderer:
             view = _halve(view)
         return view
 
-    def _dashboard(self, car: Any) -> np.ndarray:
+    def _dashboard(self, car: Any, mirrored: bool) -> np.ndarray:
         """Speed, the four wheels' speeds, steering angle and turn rate."""
         side, hull = self._side, car.hull
+        sign, wheels = -1 if mirrored else 1, [car.wheels[k ^ mirrored] for k in range(4)]
         speed = int(780 - 0.4 * hull.linearVelocity.length)
-        steering = int(500 - 250 * car.wheels[0].joint.angle)
-        turning = int(750 - 20 * hull.angularVelocity)
+        steering = int(500 - 250 * sign * car.wheels[0].joint.angle)
+        turning = int(750 - 20 * sign * hull.angularVelocity)
         strip = _gauge(side, (125, 150), (speed, 780), (255, 255, 255))
-        for (left, colour), wheel in zip(WHEEL_GAUGES, car.wheels, strict=True):
+        for (left, colour), wheel in zip(WHEEL_GAUGES, wheels, strict=True):
             top = int(780 - 0.2 * wheel.omega)
             strip = cv2.add(strip, _gauge(side, (left, left + 25), (top, 780), colour))
         strip = cv2.add(strip, _gauge(side, (500, steering), (720, 760), (0, 255, 0)))

@@ -33,7 +33,12 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> g
     try:
         found = _find(name)
         if isinstance(found, gym.envs.registration.EnvSpec):
-            if fast and name == CAR_RACING and not render and len(general.state_shape) == 3:
+            if (
+                fast
+                and name == CAR_RACING
+                and not (render or general.views)
+                and len(general.state_shape) == 3
+            ):
                 found = replace(found, entry_point=_fast_car_racing, disable_env_checker=True)
                 # Drawing at the final size saves a resize, but a crop counts in stock pixels.
                 direct = general.state_shape[:2] == (64, 64) and not general.crop_range

@@ -10,6 +10,7 @@ from worldmodels.crop import parse_crop
 from worldmodels.envs.car_frames import clean_frame
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import CHANNELS, Task, is_image
+from worldmodels.views import pack
 
 CAR_RACING = "CarRacing-v3"
 
@@ -20,7 +21,9 @@ class Preprocessor:
         self._crop = parse_crop(task.crop_range)
 
     def __call__(self, observation: Any) -> np.ndarray:
-        """uint8 `[height, width, channels]`, or float32 `[length]`. Always a new array."""
+        """uint8 `[height, width, channels]`, float32 `[length]` or packed views, in a new array."""
+        if views := self._task.views:
+            return pack(views, {view.name: pick(observation, view.name) for view in views})
         vector = len(self._task.state_shape) == 1
         return self._vector(observation) if vector else self._image(observation)
 
@@ -80,7 +83,7 @@ class Preprocessor:
 
 def pick(nested: Any, key: str) -> Any:
     """The entry of a nested observation or space at a path such as "sensors/camera"."""
-    for name in key.split("/"):
+    for name in key.split("/") if key else ():
         nested = nested[name] if isinstance(nested, Mapping) else nested[int(name)]
     return nested
 

@@ -14,6 +14,7 @@ from worldmodels.envs.observation import Preprocessor, pick
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionSpace, Task, is_image
+from worldmodels.views import View
 
 
 class Simulator:
@@ -33,7 +34,7 @@ class Simulator:
                 unwatched, self.env = self.env, make_env(general, render=True)
                 unwatched.close()
         self._drawn = watched and self.env.render_mode == "rgb_array"
-        if watched and not self._drawn and len(general.state_shape) == 1:
+        if watched and not self._drawn and len(self.task.state_shape) == 1:
             self.env.close()
             raise WorldModelsError(
                 f"{general.game_name} has no rgb_array render mode, so there is nothing to show."
@@ -44,10 +45,17 @@ class Simulator:
         self._draw = inner.frame if type(inner).__name__ == "FastCarRacing" else None
         below = getattr(self.env, "env", None)
         self._repeat = general.action_repeat // (below.repeat if isinstance(below, Doom) else 1)
-        self.observation: Any = None  # the raw observation behind the latest state
+        self.raw: Any = None  # the environment's latest observation
+        self.observation: Any = None  # what the latest state was made from: that, or a drawing
+        self._levels, self.labels = general.levels, dict[str, float]()
 
-    def reset(self, seed: int) -> np.ndarray:
-        observation, _ = self.env.reset(seed=int(seed))
+    def reset(self, seed: int, options: Mapping[str, Any] | None = None) -> np.ndarray:
+        if self._levels > 1:
+            self.labels = {"level": int(seed) % self._levels}
+        if given := {**(options or {}), **self.labels}:
+            observation, _ = self.env.reset(seed=int(seed), options=given)
+        else:
+            observation, _ = self.env.reset(seed=int(seed))
         return self._look(observation)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, Ending | None]:
@@ -64,16 +72,22 @@ class Simulator:
         return self._look(observation), total, Ending.of(terminated, truncated)
 
     def _look(self, observation: Any) -> np.ndarray:
-        if self._draw is not None:
-            observation = self._draw()
-        elif self.task.rendered:
-            observation = self.env.render()
-        self.observation = observation
-        return self._preprocess(observation)
+        self.raw = observation if self._draw is None else self._draw()
+        self.observation = self.env.render() if self.task.rendered else self.raw
+        return self._preprocess(self.observation)
+
+    def turn(self) -> dict[str, Any]:
+        """Who is to play and what is legal, if the observation says."""
+        if not isinstance(self.raw, Mapping):
+            return {}
+        found = {"legal": self.task.action_space.legal(self.raw)}
+        if np.size(self.raw.get("to_play", ())) == 1:
+            found["player"] = np.ravel(self.raw["to_play"])[0].astype(np.int16)
+        return {name: value for name, value in found.items() if value is not None}
 
     def picture(self, max_height: int = 256) -> np.ndarray:
         """The latest moment for people: uncropped and in colour."""
-        whole: dict[str, Any] = {"env_id": "", "crop_range": ""}
+        whole: dict[str, Any] = {"env_id": "", "crop_range": "", "views": ()}
         if self._drawn:
             whole["pixel_range"] = None
         task = self.task.model_copy(update=whole)
@@ -124,13 +138,15 @@ def _steps_per_second(env: gym.Env) -> float:
 def _describe(general: General, env: gym.Env) -> Task:
     space, key = env.observation_space, general.observation_key
     keys = [name for name, _ in leaves(space) if name]
+    views = tuple(_view(name, dict(leaves(space))) for name in general.views)
+    shape = (sum(view.nbytes for view in views),) if views else general.state_shape
     if key and not any(f"{name}/".startswith(f"{key}/") for name in keys):
         raise WorldModelsError(
             f"general.observation_key = {key!r} is not in the observation, which has "
             f"{', '.join(keys) or 'no keys'}."
         )
     rendered, pixel_range = False, None
-    if len(general.state_shape) == 3:
+    if len(shape) == 3:
         chosen = pick(space, key) if key else space
         images = {name: part for name, part in leaves(chosen, key) if is_image(part.shape)}
         rendered = general.render or not images
@@ -156,12 +172,29 @@ def _describe(general: General, env: gym.Env) -> Task:
         action_repeat=general.action_repeat,
         steps_per_second=_steps_per_second(env),
         observation_space=" ".join(str(space).split())[:500],
-        state_shape=general.state_shape,
+        state_shape=shape,
+        views=views,
         crop_range=general.crop_range,
         observation_key=key,
         rendered=rendered,
         pixel_range=pixel_range,
     )
+
+
+def _view(name: str, spaces: Mapping[str, Any]) -> View:
+    if name not in spaces:
+        raise WorldModelsError(
+            f"general.views names {name!r}, but the observation has "
+            f"{', '.join(filter(None, spaces)) or 'no keys'}."
+        )
+    space = spaces[name]
+    binary = isinstance(space, gym.spaces.MultiBinary) or (
+        space.dtype.kind in "biu"
+        and np.all(getattr(space, "low", 1) == 0)
+        and space.high.max() == 1
+    )
+    kind: Any = "binary" if binary else "uint8" if space.dtype == np.uint8 else "float32"
+    return View(name=name, shape=space.shape, kind=kind)
 
 
 def flat_size(space: gym.Space) -> int:

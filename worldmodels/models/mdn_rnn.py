@@ -121,18 +121,22 @@ class Memory(nn.Module):
 
     def forward(self, z: Tensor, actions: Tensor) -> Prediction:
         """Predictions after each step of `[B, T, Z]` and `[B, T, A]`, from an empty memory."""
-        h, _ = self.lstm(self._inputs(z, actions))
-        return self.predict(z, h)
+        return self.predict(z, self.remember(z, actions))
 
-    def open_loop(self, z: Tensor, actions: Tensor) -> Prediction:
-        """As `forward`, with more actions than latents. M's own mean stands in for the rest."""
-        seen = z.shape[1]
-        watched, (h, c) = self.lstm(self._inputs(z, actions[:, :seen]))
-        latents, memories, state = [z], [watched], (h[0], c[0])
-        latest, weights = z[:, -1], list(self.lstm.parameters())
-        for action in actions[:, seen:].unbind(1):
-            latest = self._mixture(latest, state[0]).average()
-            state = torch.lstm_cell(self._inputs(latest, action), state, *weights)
+    def remember(self, z: Tensor, actions: Tensor) -> Tensor:
+        """h after each step, `[B, T, H]`."""
+        return self.lstm(self._inputs(z, actions))[0]
+
+    def open_loop(self, z: Tensor, actions: Tensor, seen: int, shown: Tensor) -> Prediction:
+        """As `forward` for `seen` steps. After those M's own mean stands in for each latent,
+        except where `shown` `[B, T]` is set."""
+        watched, (h, c) = self.lstm(self._inputs(z[:, :seen], actions[:, :seen]))
+        latents, memories, state = [z[:, :seen]], [watched], (h[0], c[0])
+        latest, weights = z[:, seen - 1], list(self.lstm.parameters())
+        for t in range(seen, actions.shape[1]):
+            dreamt = self._mixture(latest, state[0]).average()
+            latest = torch.where(shown[:, t, None], z[:, t], dreamt)
+            state = torch.lstm_cell(self._inputs(latest, actions[:, t]), state, *weights)
             latents.append(latest[:, None])
             memories.append(state[0][:, None])
         return self.predict(torch.cat(latents, 1), torch.cat(memories, 1))

@@ -17,6 +17,7 @@ class Batch(NamedTuple):
     terminated: Tensor  # [B, T]
     mask: Tensor  # [B, T], step t exists
     next_mask: Tensor  # [B, T], step t + 1 exists too
+    informed: Tensor | None = None  # [B, T], the action was chosen by looking at step t
 
 
 class Losses(NamedTuple):
@@ -29,10 +30,17 @@ class Losses(NamedTuple):
 
 
 def memory_losses(model: Memory, batch: Batch, open_loop_steps: int = 0) -> Losses:
-    """In the last `open_loop_steps`, M is fed its own mean, as it is in a dream."""
+    """In the last `open_loop_steps`, M is fed its own mean, as it is in a dream.
+
+    But it is shown whatever the actor looked at. An informed action gives away what M has not seen:
+    an agent turns because a fireball is coming. M would learn that as the action's effect.
+    """
     seen, targets = batch.actions.shape[1] - open_loop_steps, batch.z[:, 1:]
-    run = model.open_loop if open_loop_steps else model
-    mixture, reward, end_logit = run(batch.z[:, :seen], batch.actions)
+    if open_loop_steps:
+        shown = torch.zeros_like(batch.mask) if batch.informed is None else batch.informed
+        mixture, reward, end_logit = model.open_loop(batch.z, batch.actions, seen, shown)
+    else:
+        mixture, reward, end_logit = model(batch.z[:, :-1], batch.actions)
     drift = torch.zeros_like(reward[0, 0])
     if open_loop_steps:
         errors = mixture.average()[:, seen:] - targets[:, seen:]

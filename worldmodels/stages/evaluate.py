@@ -9,7 +9,8 @@ import numpy as np
 
 from worldmodels import seeding
 from worldmodels.errors import WorldModelsError
-from worldmodels.play import Play, check_agent_fits, play, task_of
+from worldmodels.play import Play, play, task_of
+from worldmodels.players import check_agent_fits
 from worldmodels.plots.animation import check_animation_path, save_animation
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
@@ -31,11 +32,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """A `video` is of the environment's own drawing. A `glimpse` is cheaper: the observations."""
     seeds = seeding.unseen_seeds(first_seed, episodes)
-    task = task_of(run.env)
+    task = task_of(run.exam_env)
     if isinstance(agent, Weights):
         check_agent_fits(agent, task)
     # One at a time, so that a loop around `load_agent` gets exactly these returns.
-    request, film = Play(run.env, agent, seeds, batch=1), video
+    request, film = Play(run.exam_env, agent, seeds, batch=1), video
     if video is not None:
         check_animation_path(video)
         request = replace(request, film=VIDEO_FRAMES, watched=True)
@@ -56,12 +57,17 @@ def evaluate(
                 seconds = task.action_repeat / task.steps_per_second
                 save_animation(film, episode.states, seconds=seconds)
                 log.info(f"The first episode is in {film}")
-            returns.append(float(episode.rewards.sum()))
+            returns.append(episode.score)
             progress.set_postfix(mean=np.mean(returns), refresh=False)
             progress.update()
     if not returns:
         raise WorldModelsError("The window was closed before an episode ended: there is no score.")
-    return {
+    by_level = {}
+    if (levels := run.env.levels) > 1:
+        played = np.array(seeds[: len(returns)]) % levels
+        means = {int(k): float(np.mean(returns, where=played == k)) for k in np.unique(played)}
+        by_level = {"levels": means}
+    return by_level | {
         "env_id": task.env_id,
         "episodes": len(returns),
         "mean": float(np.mean(returns)),

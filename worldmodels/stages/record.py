@@ -10,7 +10,8 @@ from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.finding import find_player
 from worldmodels.inspection import CONSTANT_WARNING, is_constant
-from worldmodels.play import Play, check_agent_fits, play, task_of
+from worldmodels.play import Play, play, task_of
+from worldmodels.players import check_agent_fits, load_player
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.recording import Recording
@@ -34,8 +35,11 @@ def record(
     starts_round = run.evolved and output.resolve() == run.rollouts.resolve()
     round_ = run.round + starts_round
     player = _player(run, agent)
+    fast = general.fast
     if isinstance(player, Weights):
         check_agent_fits(player, task)
+        # A fast simulator draws for one way of seeing only.
+        fast = fast and load_player(player).task.sees_like(task)
     wanted = at_round(settings.episodes, round_) if episodes is None else episodes
     if wanted < 0:
         raise WorldModelsError(f"The number of episodes must be 0 or more, not {wanted}.")
@@ -61,10 +65,11 @@ def record(
             player,
             # By the episode's place in the file, so that adding to a file never repeats one.
             seeding.episode_seeds(seeding.TRAINING_SEEDS, len(writer), wanted - done, run.seed),
-            fast=general.fast,
+            fast=fast,
             noise=settings.noise,
             hold=settings.hold,
             stall_limit=settings.stall_limit,
+            reset_options=settings.reset_options,
             keep_states=True,
         )
         with bar("record", wanted, "episodes", done) as progress:

@@ -1,8 +1,6 @@
 """Evolves C with CMA-ES, in the dream or in the real environment."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +8,14 @@ import numpy as np
 import torch
 
 from worldmodels import checkpoints, seeding
-from worldmodels.config.schema import at_round
 from worldmodels.dreaming import Starts, random_moments, starts_at
 from worldmodels.errors import WorldModelsError
-from worldmodels.evolution import Search, Subspace
-from worldmodels.fitness import REVIEW_EVERY, DreamFitness, Fitness, PlanFitness, real_fitness
+from worldmodels.evolution import Subspace
+from worldmodels.evolving import evolve
+from worldmodels.fitness import DreamFitness, Fitness, PlanFitness, real_fitness
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.play import task_of
-from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder, require
 from worldmodels.store import weights
 from worldmodels.store.recording import Recording, open_all
@@ -27,7 +24,6 @@ from worldmodels.store.writer import settle
 from worldmodels.task import Task
 from worldmodels.validation import validate
 
-SAVE_EVERY_SECONDS = 2
 # Settings that do not change what a generation computes.
 _INCIDENTAL = {"epochs", "validation_episodes", "processes", "ckpt_path", "mind_path", "logs_dir"}
 
@@ -76,7 +72,7 @@ def train_es(
         fitness: Fitness = PlanFitness(run, memory, codec, starts) if settings.plans else dream
     else:
         fitness = real_fitness(run, checkpoints.bundle(vae, memory, controller(space.base)))
-    result = controller(_evolve(run, state, space, fitness))
+    result = controller(evolve(run, state, space, fitness))
     weights.save(run.controller, result)
 
     score = None if dream is None else dream.expected_return(result.arrays["weights"])
@@ -139,45 +135,3 @@ def _initial_state(run: RunFolder, job: str, vae: Weights, shape: tuple[int, int
         base = settings.carry_over * last.arrays["weights"] if same else base
     arrays: dict[str, np.ndarray] = {"base": base, "fitness": np.zeros((0, settings.popsize))}
     return Weights("search", arrays, {"job": job})
-
-
-def _evolve(run: RunFolder, state: Weights, space: Subspace, fitness: Fitness) -> np.ndarray:
-    settings, done = run.config.es_training, len(state.arrays["fitness"])
-    generations = at_round(settings.epochs, run.round)
-    if done > generations:
-        raise WorldModelsError(
-            f"The search has had {done} generations, so es_training.epochs cannot be "
-            f"{generations}. Raise it, or remove {state.origin} to start again."
-        )
-    seed = seeding.derive(run.seed, "search", run.round)
-    search = Search(space.size, settings.sigma, settings.popsize, seed)
-    if search.diagonal:
-        log.info(f"controller: {space.size:,} parameters, so the search is diagonal")
-    if settings.world == "dream" and done < generations:
-        done -= done % REVIEW_EVERY  # so that the hard starts are found again
-    search.replay(state.arrays["fitness"][:done])
-    rows: list[dict[str, object]] = []
-
-    def save() -> None:
-        run.log_rows("controller", rows, key=("job", "generation"))
-        rows.clear()
-        history = np.array(search.history).reshape(-1, settings.popsize)
-        saved = replace(state, arrays=state.arrays | {"fitness": history})
-        weights.save(run.file(settings.ckpt_path), saved)
-
-    saved_at = time.monotonic()
-    with bar(f"evolve in {settings.world}", generations, "generations", done) as progress:
-        for generation in range(done, generations):
-            population = space.expand(search.ask())
-            returns = fitness(population, generation).astype(np.float64)
-            search.tell(returns - settings.l2_decay * np.square(population).sum((1, 2)))
-            figures = {"mean": returns.mean(), "max": returns.max(), "sigma": search.sigma}
-            place = {"round": run.round, "job": state.meta["job"], "generation": generation + 1}
-            rows.append(place | figures)
-            progress.set_postfix(mean=figures["mean"], refresh=False)
-            progress.update()
-            if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
-                save()
-                saved_at = time.monotonic()
-    save()
-    return space.expand(search.mean)

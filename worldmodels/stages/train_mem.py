@@ -19,7 +19,7 @@ from worldmodels.play import task_of
 from worldmodels.plots.memory import MemoryVisualization
 from worldmodels.progress import log
 from worldmodels.run_folder import RunFolder, require
-from worldmodels.store.batches import HDF5DataGenerator, Sequences, choose_episodes
+from worldmodels.store.batches import InformedSequences, Sequences, choose_episodes
 from worldmodels.store.recording import Recording, open_all
 from worldmodels.store.weights import Weights
 from worldmodels.store.writer import settle
@@ -32,6 +32,8 @@ from worldmodels.training import (
     normal_like,
     require_episodes,
 )
+
+Windows = tuple[Sequences, np.ndarray]  # with their informed flags
 
 
 def train_mem(
@@ -66,7 +68,7 @@ def train_mem(
         }
         train, held_out = (
             stack.enter_context(
-                HDF5DataGenerator(
+                InformedSequences(
                     latents,
                     settings.batch_size,
                     sequence_len=settings.sequence_len,
@@ -89,7 +91,7 @@ def train_mem(
         def prepare(model: Memory, untrained: bool) -> None:
             model.rescale_rewards(*_reward_units(files, settings), keep_predictions=not untrained)
 
-        def loss(model: Memory, batch: Sequences, rng: np.random.Generator) -> Tensor:
+        def loss(model: Memory, batch: Windows, rng: np.random.Generator) -> Tensor:
             drawn = _draw(batch, settings, rng, run.device)
             return _total(memory_losses(model, drawn, settings.open_loop_steps), settings)
 
@@ -187,10 +189,11 @@ def _reward_units(files: Sequence[Recording], settings: RnnTraining) -> tuple[fl
 
 
 def _draw(
-    sequences: Sequences, settings: RnnTraining, rng: np.random.Generator, device: torch.device
+    windows: Windows, settings: RnnTraining, rng: np.random.Generator, device: torch.device
 ) -> Batch:
     """A fresh z each time, so that M cannot learn one sample by heart."""
-    mean, log_var, actions, rewards, *flags = (torch.from_numpy(x).to(device) for x in sequences)
+    arrays = *windows[0], windows[1]
+    mean, log_var, actions, rewards, *flags = (torch.from_numpy(x).to(device) for x in arrays)
     z = mean + settings.latent_noise * (log_var / 2).exp() * normal_like(mean.shape, rng, device)
     clipped = rewards.clamp(*settings.reward_clip) if settings.reward_clip else rewards
     return Batch(z, actions, clipped, *flags)
@@ -202,10 +205,10 @@ def _total(losses: Losses, settings: RnnTraining) -> Tensor:
 
 
 @torch.no_grad()
-def _validate(model: Memory, held_out: list[Sequences], settings: RnnTraining) -> dict[str, float]:
+def _validate(model: Memory, held_out: list[Windows], settings: RnnTraining) -> dict[str, float]:
     rng, rows = seeding.generator("validate"), []
-    for sequences in held_out:
-        batch = _draw(sequences, settings, rng, model.skip.device)
+    for windows in held_out:
+        batch = _draw(windows, settings, rng, model.skip.device)
         losses = memory_losses(model, batch, settings.open_loop_steps)
         shuffled, taken = batch.actions.clone(), batch.actions[batch.mask]
         shuffled[batch.mask] = taken[torch.from_numpy(rng.permutation(len(taken)))]
@@ -214,7 +217,7 @@ def _validate(model: Memory, held_out: list[Sequences], settings: RnnTraining) -
             memory_losses(model, batch._replace(actions=shuffled), settings.open_loop_steps).nll,
         )
         rows.append(torch.stack([_total(losses, settings), *losses, *baselines]).tolist())
-    means = np.average(rows, 0, [sequences.mask.sum() for sequences in held_out])
+    means = np.average(rows, 0, [sequences.mask.sum() for sequences, _ in held_out])
     names = ["val_loss", "val_nll", "val_reward", "val_termination", "val_drift"]
     names += ["nll_repeat_last", "nll_shuffled_actions"]
     return dict(zip(names, means.tolist(), strict=True))

@@ -1,8 +1,6 @@
 """Writes one page on how a run went. It shows whatever the run has so far."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,7 +8,6 @@ import numpy as np
 import torch
 
 from worldmodels import checkpoints
-from worldmodels.config.schema import Config
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models.vae import VAE
@@ -19,11 +16,9 @@ from worldmodels.plots.learning_curve import learning_curve, published_scores
 from worldmodels.plots.memory import rollout_figure
 from worldmodels.plots.reconstructions import reconstruction_figure
 from worldmodels.progress import log
-from worldmodels.reporting import charts, probes
+from worldmodels.reporting import charts, probes, sections
 from worldmodels.reporting.advice import Evidence, findings
-from worldmodels.reporting.page import Page
-from worldmodels.run_folder import RUN_FILE, RunFolder, require
-from worldmodels.store.atomic import write_bytes
+from worldmodels.run_folder import RunFolder
 from worldmodels.store.metrics import best_row, column, read_rows
 from worldmodels.store.recording import Recording
 from worldmodels.world_model import WorldModel, recorded_episodes
@@ -43,12 +38,9 @@ class _Look:
 
 
 def write_report(run: RunFolder, output: Path | None = None) -> Path:
-    require(run.path / RUN_FILE, "run")
-    output, config = output or run.path / "report.html", run.config
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise WorldModelsError(f"The report is an .html file, which {output} is not.")
-    vae, memory, controller, rounds, timing = (
-        read_rows(run.table(name)) for name in ("vae", "memory", "controller", "rounds", "timing")
+    output, config = sections.destination(run, output), run.config
+    vae, memory, controller, rounds = (
+        read_rows(run.table(name)) for name in ("vae", "memory", "controller", "rounds")
     )
     look = _Look(Evidence(_last_job(vae), _last_job(memory), rounds))
     try:
@@ -62,7 +54,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
         look.missing = str(error)
         log.warning(f"The report leaves out some pictures: {error}")
 
-    page = Page(f"{run.path.resolve().name}: {config.general.game_name or 'no simulator'}")
+    page = sections.begin(run)
     page.text(_summary(run, rounds))
     page.heading("What looks weak")
     found = findings(look.evidence)
@@ -86,7 +78,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
             page.text("Published scores are from older versions of the environment.")
         names = "round", "env_steps", "return_mean", "return_std", "dream_score", "real_score"
         header = "round", "real steps", "return", "deviation", "dream score", "real score"
-        page.table(header, zip(*(map(_number, column(rounds, n)) for n in names), strict=True))
+        sections.number_table(page, rounds, dict(zip(names, header, strict=True)))
     page.image(png_of(charts.training_curves(vae, memory, controller)), "Training curves")
     missed = f"{look.evidence.unexplained or 0:.0%}"
     section("Reconstructions", f"They miss {missed} of what varies between states.")
@@ -103,15 +95,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
         "Prediction error by horizon",
         "M should stay under all three baselines. Where it meets them, the dream is a guess.",
     )
-    page.heading("Time by stage")
-    if timing:
-        page.image(png_of(charts.time_by_stage(timing)), "Time by stage")
-    else:
-        page.text("Only `wm run` records its times.")
-    page.heading("Config")
-    page.table(("setting", "value", "default, if different"), _settings(config))
-    write_bytes(output, page.html().encode(errors="replace"))
-    return output
+    return sections.finish(page, run, output)
 
 
 def _examine_m(model: WorldModel, look: _Look) -> None:
@@ -172,25 +156,4 @@ def _summary(run: RunFolder, rounds: Sequence[Mapping[str, str]]) -> str:
     if (best := best_row(rounds)) is not None:
         number, score = rounds[best].get("round"), column(rounds, "return_mean")[best]
         text = f"The best agent is from round {number}, with {score:.1f} in validation."
-    with suppress(OSError, ValueError, KeyError, TypeError, WorldModelsError):
-        scores = json.loads((run.path / "evaluation.json").read_bytes())
-        if scores["agent"] == run.best_agent().identity:
-            text += f" On {scores['episodes']} unseen stock episodes it scored "
-            text += f"{scores['mean']:.1f} ± {scores['std']:.1f}."
-    return text
-
-
-def _settings(config: Config) -> list[tuple[str, str, str]]:
-    defaults = Config().flat()
-    return [
-        (
-            name,
-            json.dumps(value, ensure_ascii=False),
-            "" if value == defaults[name] else json.dumps(defaults[name]),
-        )
-        for name, value in config.flat().items()
-    ]
-
-
-def _number(value: float) -> str:
-    return "" if np.isnan(value) else f"{value:,.1f}".removesuffix(".0")
+    return text + sections.evaluation(run)

@@ -42,6 +42,8 @@ class HDF5DataGenerator:
     `dataset_fraction` keeps the first part of each file's episodes.
     """
 
+    _with_informed = False
+
     def __init__(
         self,
         paths: PathLike | Sequence[PathLike],
@@ -107,7 +109,13 @@ class HDF5DataGenerator:
 
     def _one_pass(self, rng: np.random.Generator) -> Iterator[Any]:
         """Regroup the buffers' items into full batches."""
-        wrap: Any = Sequences._make if self._latent else lambda arrays: arrays[0]
+
+        def wrap(arrays: list[np.ndarray]) -> Any:
+            if not self._latent:
+                return arrays[0]
+            sequences = Sequences(*arrays[:-1])
+            return (sequences, arrays[-1]) if self._with_informed else sequences
+
         held: list[np.ndarray] = []
         for arrays in self._sequence_buffers(rng) if self._latent else self._frame_buffers(rng):
             if held and len(held[0]):
@@ -163,8 +171,9 @@ class HDF5DataGenerator:
                 # The last row of each column is the padding.
                 rows = np.where(exists, offsets[pick, None] + steps, -1)
                 states = columns[0][rows]
-                per_action = [column[rows[:, :-1]] for column in columns[1:]]
-                yield [states[:, :, 0], states[:, :, 1], *per_action, exists[:, :-1], exists[:, 1:]]
+                *per_action, informed = (column[rows[:, :-1]] for column in columns[1:])
+                masks = exists[:, :-1], exists[:, 1:]
+                yield [states[:, :, 0], states[:, :, 1], *per_action, *masks, informed]
 
     def _window_starts(self, lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         # An episode's first steps would be rare, so windows may start "before" it, then shift.
@@ -178,20 +187,22 @@ class HDF5DataGenerator:
         return np.where(rng.random(len(lengths)) < self._terminal_prob, last, earlier)
 
     def _load(self, segments: np.ndarray) -> list[np.ndarray]:
-        """States, actions, rewards and end flags of the segments, then one row of zeros."""
+        """The segments' states, actions, rewards, end and informed flags, then a row of zeros."""
         rows, header = int((segments[:, 2] - segments[:, 1]).sum()) + 1, self._files[0].header
         states = np.zeros((rows, *header.state_shape), np.float32)
         actions = np.zeros((rows, header.action_dim), np.float32)
-        rewards, terminated = np.zeros(rows, np.float32), np.zeros(rows, bool)
+        rewards, (terminated, informed) = np.zeros(rows, np.float32), np.zeros((2, rows), bool)
         end = 0
         for number, start, stop, index in segments.tolist():
             file, place = self._files[number], slice(end, end := end + stop - start)
             states[place] = file.states(start, stop)
             actions[place] = file.actions(start, stop)
             rewards[place] = file.rewards(start, stop)
+            if self._with_informed:
+                informed[place] = file.per_step(start, stop).get("informed", False)
             last = stop == file.bounds[index + 1]
             terminated[end - 1] = last and file.ending(index) == Ending.TERMINATED
-        return [states, actions, rewards, terminated]
+        return [states, actions, rewards, terminated, informed]
 
     def close(self) -> None:
         self._open.close()
@@ -201,6 +212,12 @@ class HDF5DataGenerator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class InformedSequences(HDF5DataGenerator):
+    """Pairs of `Sequences` and the recording's `informed` flags, `[B, T]`."""
+
+    _with_informed = True
 
 
 def choose_episodes(

@@ -18,7 +18,8 @@ import numpy as np
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionSpace
 
-FORMAT_VERSION = 1  # a classic file has none, and counts as 0
+# A classic file has no version, and counts as 0. A file gets the lowest version that can hold it.
+FORMAT_VERSION = COLUMNS_VERSION = 2
 EPISODE_COLUMNS = ("seed", "ending", "round", "digest", "source", "has_final")
 FINAL_STATES = "per_episode/final_state"
 
@@ -82,6 +83,11 @@ class Header:
         return None if space is None else ActionSpace.model_validate(space)
 
 
+def usual_chunk(state_bytes: int) -> int:
+    """A frame to a chunk, so that a random frame costs one small read."""
+    return 1 if state_bytes >= 2048 else 128
+
+
 def create(file: h5py.File, header: Header) -> None:
     """Lay out a file with no episodes."""
 
@@ -107,7 +113,7 @@ def create(file: h5py.File, header: Header) -> None:
     column(FINAL_STATES, header.state_shape, header.state_dtype, 1)
     file.create_group("per_step")
     file.attrs.update(
-        FORMAT_VERSION=FORMAT_VERSION,
+        FORMAT_VERSION=COLUMNS_VERSION if header.env.get("views") else 1,
         N_TRANSITIONS=0,
         N_GAMES=0,
         CHUNK_SIZE=header.chunk_size,

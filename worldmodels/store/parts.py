@@ -12,12 +12,13 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
 from worldmodels.episode import Episode, digest
-from worldmodels.store import layout
+from worldmodels.store import columns, layout
 from worldmodels.store.atomic import replacing, write_bytes
 from worldmodels.store.hdf5_output import hdf5_output
 from worldmodels.store.recording import Recording
@@ -37,24 +38,37 @@ def pending(path: Path) -> list[Path]:
         return [part for part in parts if not _holds(whole, part)]
 
 
+def pieces(path: Path) -> list[Path]:
+    """The file and its pending parts; or the parts alone, if they have never been joined."""
+    unjoined = pending(path)
+    return unjoined if unjoined and not path.exists() else [path, *unjoined]
+
+
 def write_part(path: Path, first: int, header: layout.Header, episodes: Sequence[Episode]) -> None:
     # Built in memory, so that a full disk meets a plain write and not the HDF5 library.
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
         layout.create(file, header)
-        for name in ("states", "actions", "rewards"):
-            _extend(file[name], np.concatenate([getattr(episode, name) for episode in episodes]))
-        blank = np.zeros(header.state_shape, header.state_dtype)
-        finals = [blank if e.final_state is None else e.final_state for e in episodes]
-        _extend(file[layout.FINAL_STATES], np.stack(finals))
-        columns = {
-            name: np.array([getattr(episode, name) for episode in episodes])
-            for name in ("seed", "ending", "round", "source")
-        }
-        columns["has_final"] = np.array([e.final_state is not None for e in episodes], np.int64)
-        columns["digest"] = np.array([digest([e.states], e.actions, e.rewards) for e in episodes])
-        _add_episodes(file, np.array([len(episode) for episode in episodes]), columns)
+        add(file, header, episodes)
     write_bytes(folder(path) / f"{first:010d}.h5", image.getvalue())
+
+
+def add(file: h5py.File, header: layout.Header, episodes: Sequence[Episode]) -> None:
+    """Append to a file that is being built."""
+    for name in ("states", "actions", "rewards"):
+        _extend(file[name], np.concatenate([getattr(episode, name) for episode in episodes]))
+    blank = np.zeros(header.state_shape, header.state_dtype)
+    finals = [blank if e.final_state is None else e.final_state for e in episodes]
+    _extend(file[layout.FINAL_STATES], np.stack(finals))
+    labels = {
+        name: np.array([getattr(episode, name) for episode in episodes])
+        for name in ("seed", "ending", "round", "source")
+    }
+    labels["has_final"] = np.array([e.final_state is not None for e in episodes], np.int64)
+    labels["digest"] = np.array([digest([e.states], e.actions, e.rewards) for e in episodes])
+    _add_episodes(
+        file, np.array([len(episode) for episode in episodes]), labels, columns.gather(episodes)
+    )
 
 
 def join(path: Path, header: layout.Header | None = None) -> None:
@@ -64,7 +78,7 @@ def join(path: Path, header: layout.Header | None = None) -> None:
         if path.exists():
             sources.insert(0, path)
         with replacing(path) as temporary:
-            _build(temporary, sources, header)
+            build(temporary, sources, header)
     with suppress(OSError):
         for part in _listed(path):
             part.unlink()
@@ -85,7 +99,7 @@ def _holds(whole: Recording, part: Path) -> bool:
         return np.array_equal(whole.digests[first : first + len(piece)], piece.digests)
 
 
-def _build(target: Path, sources: list[Path], header: layout.Header | None) -> None:
+def build(target: Path, sources: list[Path], header: layout.Header | None) -> None:
     target.unlink(missing_ok=True)
     needed = sum(source.stat().st_size for source in sources) * 1.05 + (1 << 20)
     if shutil.disk_usage(target.parent).free < needed:
@@ -94,9 +108,7 @@ def _build(target: Path, sources: list[Path], header: layout.Header | None) -> N
     if sources:
         with Recording(sources[0]) as first:
             header = first.header
-            extendable = (
-                first.version == layout.FORMAT_VERSION and first.file["states"].maxshape[0] is None
-            )
+            extendable = first.version > 0 and first.file["states"].maxshape[0] is None
     assert header is not None
     if extendable:
         shutil.copy(sources[0], target)
@@ -127,7 +139,9 @@ def _append(file: h5py.File, source: Recording) -> None:
     for first, last in source.slabs(0, len(source)):
         finals = (source.final_state(index) for index in range(first, last))
         _extend(file[layout.FINAL_STATES], np.stack([blank if f is None else f for f in finals]))
-    _add_episodes(file, source.lengths, {**source.columns, "digest": source.digests})
+    _add_episodes(
+        file, source.lengths, {**source.columns, "digest": source.digests}, source.optional
+    )
     if not source.version:
         _keep_extras(file, source.file)
 
@@ -149,12 +163,16 @@ def _keep_extras(file: h5py.File, classic: h5py.File) -> None:
             file[name] = link
 
 
-def _add_episodes(file: h5py.File, lengths: np.ndarray, columns: dict[str, np.ndarray]) -> None:
+def _add_episodes(
+    file: h5py.File, lengths: np.ndarray, labels: dict[str, np.ndarray], optional: dict[str, Any]
+) -> None:
+    first_rows = file.attrs["N_TRANSITIONS"], file.attrs["N_GAMES"]
     _extend(file["episodes"], file.attrs["N_TRANSITIONS"] + lengths.cumsum())
     for name in layout.EPISODE_COLUMNS:
-        _extend(file[f"per_episode/{name}"], columns[name])
+        _extend(file[f"per_episode/{name}"], labels[name])
     file.attrs.modify("N_TRANSITIONS", file.attrs["N_TRANSITIONS"] + lengths.sum())
     file.attrs.modify("N_GAMES", file.attrs["N_GAMES"] + len(lengths))
+    columns.write(file, optional, *first_rows)
 
 
 def _extend(dataset: h5py.Dataset, rows: np.ndarray) -> None:

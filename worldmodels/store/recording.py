@@ -1,18 +1,19 @@
 """Reads a recording or a latent file, ours or classic."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import h5py
 import numpy as np
 
 from worldmodels.episode import Ending, Episode, digest
 from worldmodels.errors import WorldModelsError
-from worldmodels.store import layout
+from worldmodels.store import columns, layout
 from worldmodels.task import ActionSpace
 
 SLAB_BYTES = 4 << 20
@@ -46,6 +47,9 @@ class Recording:
             self.file[name] for name in ("states", "actions", "rewards")
         )
         count = len(self)
+        self.optional: dict[str, h5py.Dataset] = {}
+        if self.version >= layout.COLUMNS_VERSION:
+            self.optional = columns.present(self.file, self.transitions, count)
         if self.version:
             self.columns = {
                 name: layout.dataset(self.file, f"per_episode/{name}", count, integers=True)[:count]
@@ -105,8 +109,33 @@ class Recording:
             self.rewards(*span),
             self.ending(index),
             self.final_state(index),
-            *(int(self.columns[name][index]) for name in ("seed", "round", "source")),
+            **{name: self.columns[name][index].item() for name in ("seed", "round", "source")},
+            per_step=self.per_step(*span),
+            per_episode={name: values[index].item() for name, values in self.per_episode.items()},
         )
+
+    def per_step(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        with layout.reading(self.path):
+            return {name: rows[start:stop] for name, rows in self._optional_in("per_step/")}
+
+    @cached_property
+    def per_episode(self) -> dict[str, np.ndarray]:
+        with layout.reading(self.path):
+            return {name: rows[: len(self)] for name, rows in self._optional_in("per_episode/")}
+
+    def _optional_in(self, group: str) -> list[tuple[str, h5py.Dataset]]:
+        return [(p.removeprefix(group), d) for p, d in self.optional.items() if p.startswith(group)]
+
+    @cached_property
+    def counters(self) -> dict[str, Any] | None:
+        """What a replay buffer had counted, if this is its snapshot."""
+        with layout.reading(self.path):
+            if self.version < layout.COLUMNS_VERSION or "counters" not in list(self.file):
+                return None
+            size = int(self.file.attrs["COUNTERS_BYTES"])
+            if size > layout.MAX_STATE_BYTES:
+                raise layout.LayoutError("has counters past the limit of 16 MiB")
+            return dict(json.loads(layout.dataset(self.file, "counters", size)[:size].tobytes()))
 
     @property
     def input_shape(self) -> tuple[int, ...]:

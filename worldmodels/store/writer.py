@@ -1,8 +1,8 @@
 """The one writer of a recording or latent file."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +19,7 @@ from worldmodels.store.weights import library_versions
 # What makes two recordings "of the same environment".
 _SAME_ENV = (
     "env_id", "env_kwargs", "action_space", "action_repeat",
-    "crop_range", "observation_key", "rendered",
+    "crop_range", "observation_key", "rendered", "views",
 )  # fmt: skip
 
 
@@ -46,6 +46,7 @@ class EpisodeWriter:
         self.header: layout.Header | None = None
         self.rounds: list[int] = []  # of every episode held
         self.sources: list[int] = []
+        self._widths: dict[str, tuple[int, ...]] = {}  # of the optional columns
         with ExitStack() as stack:
             stack.enter_context(locked(self.path.with_name(f".{self.path.name}.lock"), self.path))
             self._survey()
@@ -62,6 +63,7 @@ class EpisodeWriter:
                 self._check_same_env(held.header)
                 self.header = self.header or held.header
                 self._check_fits(held.header.state_shape, held.header.action_dim)
+                self._widths |= {name: x.shape[1:] for name, x in held.per_step(0, 0).items()}
                 self.rounds += held.columns["round"].tolist()
                 self.sources += held.columns["source"].tolist()
 
@@ -96,8 +98,7 @@ class EpisodeWriter:
             dtype = self._state_dtype or state.dtype
             if not 0 < state.size * dtype.itemsize <= layout.MAX_STATE_BYTES:
                 raise WorldModelsError(f"A state of shape {state.shape} is past the 16 MiB limit.")
-            # A frame to a chunk, so that a random frame costs one small read.
-            chunk = self._chunk_size or (1 if state.nbytes >= 2048 else 128)
+            chunk = self._chunk_size or layout.usual_chunk(state.nbytes)
             chunk = min(chunk, layout.MAX_CHUNK_BYTES // (state.size * dtype.itemsize))
             self.header = layout.Header(
                 state.shape, dtype, action.size, action.dtype, chunk, self._latent, self._meta
@@ -106,15 +107,20 @@ class EpisodeWriter:
         return self.header
 
     def add(self, episodes: Sequence[Episode]) -> None:
-        episodes = [self._conform(episode) for episode in episodes]
+        episodes = [self.conform(episode) for episode in episodes]
         if episodes:
             assert self.header is not None
             parts.write_part(self.path, len(self), self.header, episodes)
             self.rounds += [episode.round for episode in episodes]
             self.sources += [episode.source for episode in episodes]
 
-    def _conform(self, episode: Episode) -> Episode:
+    def conform(self, episode: Episode) -> Episode:
+        """The episode as it would be stored, unless it is refused."""
         header = self.expect(episode.states[0], episode.actions[0])
+        episode.check_columns()
+        for name, column in episode.per_step.items():
+            if (width := self._widths.setdefault(name, column.shape[1:])) != column.shape[1:]:
+                raise self._refusal(f"{name} rows of shape {width}, not {column.shape[1:]}")
         if len(episode) > layout.MAX_EPISODE_STEPS:
             raise WorldModelsError(f"An episode is past {layout.MAX_EPISODE_STEPS:,} steps.")
         final = episode.final_state
@@ -159,8 +165,16 @@ class EpisodeWriter:
 def settle(path: Path) -> None:
     """Join what an interrupted writer left, so that a reader sees every saved episode."""
     if parts.pending(path):
-        with locked(path.with_name(f".{path.name}.lock"), path):
+        with settled_and_locked(path):
+            pass
+
+
+@contextmanager
+def settled_and_locked(path: Path) -> Iterator[None]:
+    with locked(path.with_name(f".{path.name}.lock"), path):
+        if parts.pending(path):
             parts.join(path)
+        yield
 
 
 def cast(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:

@@ -1,0 +1,88 @@
+"""What a job costs a worker, and what it costs the one coordinator and the one scheduler.
+
+A scheduler and a worker are started on loopback. Costs are processor seconds of each process.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+from measuring import report
+from threadpoolctl import threadpool_limits
+
+from worldmodels.agent import Mind
+from worldmodels.evolution import Search
+from worldmodels.fitness import DreamFitness, real_fitness
+from worldmodels.play import Play, play
+from worldmodels.run_folder import RunFolder
+from worldmodels.stages.train_es import _starts
+from worldmodels.store.recording import Recording
+from worldmodels.store.writer import EpisodeWriter
+from worldmodels.workers import Workers
+
+sys.path.append(str(Path(__file__).parent.parent))
+from tests.clusters import dask_cluster
+
+
+def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], object]]]:
+    """The number of jobs in each kind of work, and the work."""
+    agent, es = run.best_agent(), run.config.es_training
+    mind = Mind(agent)
+    population = mind.controller.repeat(es.popsize, 1, 1).numpy()
+    with Recording(run.latents) as file:
+        dream = DreamFitness(
+            run, run.load("memory"), _starts(run, [file], run.load("vae"), mind.memory)
+        )
+    search, one_each = Search(2 * es.components + 2, 0.1, es.popsize, 0), {"n_episodes": 1}
+    config = run.config.model_copy(update={"es_training": es.model_copy(update=one_each)})
+
+    def generations() -> None:
+        for _ in range(30):
+            search.ask()
+            search.tell(dream(population, 1).astype(float) + np.arange(es.popsize))
+
+    def record() -> None:
+        request = Play(run.env, agent, range(2_000_000, 2_000_024), fast=True, keep_states=True)
+        with EpisodeWriter(scratch / "rollouts.h5") as writer:
+            for batch in play(run.workers, request):
+                writer.add(batch)
+
+    real = real_fitness(replace(run, config=config), agent)
+    real(population[:8], 0)  # the worker loads torch
+    return {
+        "real evolution, 8 episodes": (3, lambda: real(population, 1)),
+        "recording, 8 episodes": (3, record),
+        "dream evolution, 384 dreams": (60, generations),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="a finished run of the carracing preset")
+    run, rows = RunFolder.read(parser.parse_args().run, None), []
+    threadpool_limits(1, "blas")
+    with tempfile.TemporaryDirectory() as scratch, dask_cluster(Path(scratch)) as cluster:
+        pids = {"worker": cluster.add_worker().pid, "coordinator": None}
+        pids["scheduler"] = cluster.scheduler.pid
+
+        def spent() -> np.ndarray:
+            return np.array([sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids.values()])
+
+        with Workers(cluster=cluster.address) as run.workers:
+            for name, (jobs, work) in kinds(run, Path(scratch)).items():
+                before = spent()
+                work()
+                costs = (1000 * (spent() - before) / jobs).round(1)
+                rows.append(
+                    {"job": name} | {f"{k}_ms": x for k, x in zip(pids, costs, strict=True)}
+                )
+    report("cluster", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The usual way, which speed.py measures ours against: the stock environment, one frame at a time,
+and eager torch."""
+
+import copy
+import time
+
+import cv2
+import gymnasium as gym
+import numpy as np
+import torch
+
+from worldmodels.agent import Mind
+from worldmodels.envs.car_frames import clean_frame
+from worldmodels.models.patches import to_patches
+from worldmodels.models.vae import VAE
+
+
+@torch.no_grad()
+def episode(mind: Mind, env: gym.Env, seed: int) -> float:
+    """One candidate's score on one track."""
+    frame, _ = env.reset(seed=seed)
+    state, total = mind.memory.initial_state(1), 0.0
+    while True:
+        small = cv2.resize(clean_frame(frame), (64, 64), interpolation=cv2.INTER_AREA)
+        z, _ = mind.vae.encode(torch.from_numpy(small)[None])
+        action = mind.codec.actions(torch.cat([z, state.h, torch.ones(1, 1)], 1) @ mind.controller)
+        state = mind.memory.step(z, action, state)
+        for _ in range(mind.task.action_repeat):
+            frame, reward, terminated, truncated, _ = env.step(action[0].numpy())
+            total += reward
+            if terminated or truncated:
+                return total
+
+
+def vae_frames_per_second(vae: VAE, batches: list[np.ndarray], kl_weight: float) -> float:
+    """Trains a copy of the same patch network, on frames that are in memory already."""
+    vae = copy.deepcopy(vae).requires_grad_()
+    optimiser, began = torch.optim.Adam(vae.parameters()), time.perf_counter()
+    for batch in batches:
+        x = to_patches(torch.from_numpy(batch).float() / 255 - 0.5, vae.patch_size)
+        mean, log_var = vae.encoder(x).chunk(2, -1)
+        painted = vae.decoder(mean + (log_var / 2).exp() * torch.randn_like(mean))
+        kl = (mean**2 + log_var.exp() - log_var - 1).sum(1) / 2
+        loss = (((painted - x) ** 2).sum((1, 2)) + kl_weight * kl).mean()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    return sum(map(len, batches)) / (time.perf_counter() - began)

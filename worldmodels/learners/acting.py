@@ -1,0 +1,123 @@
+"""What every learner's policy does around its choice: seeing, stacking, and a menu of actions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from worldmodels.agent import Noise
+from worldmodels.envs.observation import Preprocessor
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.learners.towers import as_tensors
+from worldmodels.models.actions import ActionCodec
+from worldmodels.rollout import Manner
+from worldmodels.task import ActionSpace, Task
+from worldmodels.views import unpack
+
+MAX_CHOICES = 4096
+
+
+def menu_of(space: ActionSpace, listed: Sequence[Sequence[float]] = ()) -> np.ndarray:
+    """The actions to choose among, `[choices, A]`: those listed, or all that there are."""
+    low, high = space.bounds
+    if listed:
+        for action in listed:
+            whole = space.continuous or not np.mod(action, 1).any()
+            if len(action) != space.dim or not whole or np.any((action < low) | (action > high)):
+                raise WorldModelsError(
+                    f"c51.actions has {list(action)}, which is not among {space}."
+                )
+        return space.typed(np.array(listed))
+    if space.continuous or np.prod(space.choices, dtype=float) > MAX_CHOICES:
+        raise WorldModelsError(
+            f"This learner chooses among at most {MAX_CHOICES:,} actions, but the environment "
+            f"takes {space}. For C51, list some in c51.actions."
+        )
+    return space.typed(np.indices(space.choices).reshape(space.dim, -1).T + low)
+
+
+def as_choices(menu: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """The nearest entry of the menu for each action, `[T, 1]`."""
+    distances = np.square(actions[:, None].astype(np.float32) - menu.astype(np.float32)).sum(-1)
+    return distances.argmin(1)[:, None].astype(np.int16)
+
+
+def as_inputs(task: Task, frames: np.ndarray) -> dict[str, torch.Tensor]:
+    return as_tensors(unpack(task.views, frames) if task.views else frames)
+
+
+class History:
+    """The latest frames of a batch of episodes, laid out as the replay buffer lays them out."""
+
+    def __init__(self, episodes: int, stack: int) -> None:
+        self.frames: Any = None  # [episodes, stack, *state_shape]
+        self.actions = np.full((episodes, stack), -1)  # the one that led to each frame
+        self.chosen = np.full(episodes, -1)
+
+    def push(self, states: np.ndarray, rows: np.ndarray) -> None:
+        if self.frames is None:
+            self.frames = np.zeros((*self.actions.shape, *states.shape[1:]), states.dtype)
+        for held, newest in (self.frames, states), (self.actions, self.chosen[rows]):
+            held[rows] = np.concatenate([held[rows, 1:], newest[:, None]], 1)
+
+
+class MenuPolicy:
+    """A subclass says which entry of the menu to take."""
+
+    def __init__(self, task: Task, meta: dict[str, Any], manner: Manner) -> None:
+        self.task, self.manner, self._version = task, manner, meta["version"]
+        self.menu = task.action_space.typed(np.array(meta["menu"]))
+        self.history = History(len(manner.seeds), meta["model"]["stack"])
+        # The states are another's when this agent plays for a recording with other preprocessing.
+        self._own_look = None if task.sees_like(manner.worlds[0].task) else Preprocessor(task)
+        self._noise = None
+        if manner.noise is not None:
+            codec = ActionCodec(ActionSpace.between("discrete", (), "int64", 0, len(self.menu) - 1))
+            self._noise = Noise(codec, manner.noise, manner.hold, manner.seeds)
+
+    @torch.inference_mode()
+    def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        self.see(states, rows)
+        chosen = self.choose(rows)
+        if self._noise is not None:
+            random = self._noise.interrupt(torch.tensor(chosen[:, None]), rows).numpy()[:, 0]
+            chosen = np.where(self.legal(rows)[np.arange(len(rows)), random], random, chosen)
+        self.history.chosen[rows] = chosen
+        return self.menu[chosen]
+
+    def overrule(self, actions: np.ndarray) -> None:
+        """Somebody took these actions `[episodes, A]` in place of those just chosen."""
+        self.history.chosen[:] = as_choices(self.menu, actions)[:, 0]
+
+    def see(self, states: np.ndarray, rows: np.ndarray) -> None:
+        if self._own_look is not None:
+            worlds = [self.manner.worlds[row] for row in rows]
+            seen = [world.observation if self.task.rendered else world.raw for world in worlds]
+            states = np.stack([self._own_look(observation) for observation in seen])
+        self.history.push(self.features(states, rows), rows)
+
+    def features(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return states
+
+    def inputs(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
+        return as_inputs(self.task, self.history.frames[rows])
+
+    def legal(self, rows: np.ndarray) -> np.ndarray:
+        """Which entries of the menu may be taken, `[B, choices]`."""
+        space, legal = self.task.action_space, np.ones((len(rows), len(self.menu)), bool)
+        for place, row in enumerate(rows):
+            if (mask := space.legal(self.manner.worlds[row].raw)) is not None:
+                legal[place] = mask[self.menu[:, 0] - int(space.low[0] or 0)]
+        return legal
+
+    def choose(self, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def annotate(self, episodes: list[Episode]) -> list[Episode]:
+        """Add what the policy knows of the episodes that it has played."""
+        episodes = episodes if self._noise is None else self._noise.annotate(episodes)
+        labels = {"agent": 0, "version": self._version}
+        return [replace(e, per_episode={**e.per_episode, **labels}) for e in episodes]

@@ -1,0 +1,1 @@
+"""AlphaZero: search in the rules of a game."""

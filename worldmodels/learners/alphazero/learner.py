@@ -1,0 +1,51 @@
+"""How AlphaZero learns."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from worldmodels.envs.games import GAME, Rules
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.learners.planning.learner import PlanningLearner
+from worldmodels.learners.planning.network import Predictor
+from worldmodels.replay.training_buffer import TrainingBuffer
+from worldmodels.run_folder import RunFolder
+from worldmodels.store.weights import Weights
+from worldmodels.task import Task
+
+
+class Implementation(PlanningLearner):
+    def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
+        Rules.of(task)
+        names = {view.name for view in task.views}
+        if not {"board"} <= names <= {"board", "to_play"} or run.config.replay.stack > 1:
+            raise WorldModelsError(
+                f'AlphaZero sees one position of {GAME}: set general.views = ["board", "to_play"] '
+                "and replay.stack = 1."
+            )
+        if task.action_repeat > 1:
+            raise WorldModelsError("AlphaZero makes each move once: set general.action_repeat = 1.")
+        super().__init__(run, task, saved)
+
+    def build(self) -> None:
+        self.networks["online"] = Predictor(**self.sizes)
+
+    def agent(self, version: int) -> Weights:
+        agent = super().agent(version)
+        return replace(agent, meta=agent.meta | {"discount": self.run.config.replay.discount})
+
+    def prepare(self, episode: Episode) -> Episode:
+        """Games that nobody searched teach the moves that were made in them."""
+        episode = super().prepare(episode)
+        searched = np.isfinite(episode.per_step.get("policy", np.nan)).any()
+        if searched or episode.label("analysed") >= 0:
+            return episode
+        made = (episode.actions == np.arange(len(self.menu))).astype(np.float32)
+        return replace(episode, per_step={**episode.per_step, "policy": made})
+
+    def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
+        batch = self.draw(buffer, 0, rng)
+        figures = self.prediction_losses(self.represent(batch, slice(1)), batch, buffer)
+        return figures | {"loss": figures["policy_loss"] + figures["value_loss"]}

@@ -1,0 +1,50 @@
+"""An AlphaZero agent: its search steps the game's own rules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from worldmodels import checkpoints
+from worldmodels.envs.games import Rules
+from worldmodels.errors import WorldModelsError
+from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.planning.network import Predictor
+from worldmodels.learners.planning.policy import Planner
+from worldmodels.learners.planning.tree import Positions
+from worldmodels.store.weights import Weights
+
+
+class AlphaZeroPlayer(Planner):
+    def __init__(self, agent: Weights) -> None:
+        super().__init__(agent, Predictor)
+        with checkpoints.interpreting(agent):
+            self._discount = float(agent.meta["discount"])
+        self.rules = Rules.of(self.task)
+
+    def roots(self, policy: MenuPolicy, rows: np.ndarray) -> Positions:
+        seen = [policy.manner.worlds[row].raw for row in rows]
+        if not all("history" in observation for observation in seen):
+            raise WorldModelsError('AlphaZero needs the whole observation, with its "history".')
+        return self.positions([self.rules.replay(observation["history"]) for observation in seen])
+
+    @torch.inference_mode()
+    def positions(self, states: Sequence[Any]) -> Positions:
+        seen, over = self.rules.look(states), np.array([state.is_terminal() for state in states])
+        views = {view.name: torch.from_numpy(seen[view.name][:, None]) for view in self.task.views}
+        legal = seen["action_mask"].astype(bool)
+        legal[over, 0] = True  # a finished game has one move, which changes nothing
+        logits, values = self.network.judge(self.network.represent(views), legal)
+        held = np.fromiter(states, object, len(states))
+        return Positions(held, logits, values * ~over, np.zeros(len(over)), self._discount * ~over)
+
+    def step(self, states: np.ndarray, actions: np.ndarray) -> Positions:
+        following, rewards, turns = zip(
+            *map(self.rules.after, states, actions.tolist()), strict=True
+        )
+        found = self.positions(following)
+        return found._replace(rewards=np.array(rewards), discounts=found.discounts * turns)
+
+
+load = AlphaZeroPlayer

@@ -1,0 +1,1 @@
+"""C51: distributional Q-learning, exploring by noisy layers."""

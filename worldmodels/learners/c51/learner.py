@@ -1,0 +1,97 @@
+"""How C51 learns."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels import checkpoints
+from worldmodels.agent import features
+from worldmodels.episode import Episode
+from worldmodels.finding import find_agent
+from worldmodels.learners.acting import menu_of
+from worldmodels.learners.c51.network import QNetwork, project
+from worldmodels.learners.c51.player import world_model_in
+from worldmodels.learners.learner import Learner
+from worldmodels.learners.towers import as_tensors
+from worldmodels.players import check_agent_fits
+from worldmodels.replay.training_buffer import TrainingBuffer
+from worldmodels.run_folder import RunFolder
+from worldmodels.store.weights import Weights
+from worldmodels.task import Task
+
+
+class Implementation(Learner):
+    def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
+        super().__init__(run, task, saved)
+        self._settings = settings = run.config.c51
+        fixed = {"atoms", "support", "noise", "noise_scale"}
+        self.sizes |= settings.model_dump(mode="json", include=fixed)
+        self._borrowed: Weights | None = None
+        if settings.world_model:
+            # A run keeps its own copy, so it does not depend on where the world model came from.
+            source = saved or find_agent(settings.world_model)
+            if saved is None:
+                checkpoints.unbundle(source)
+                check_agent_fits(source, task)
+            with checkpoints.interpreting(source):
+                self._vae, self._memory = world_model_in(source)
+            parts = "vae", "memory"
+            arrays = {k: x for k, x in source.arrays.items() if k.partition(".")[0] in parts}
+            self._borrowed = Weights("agent", arrays, {part: source.meta[part] for part in parts})
+            width = self._vae.latent_dim + self._memory.hidden_units
+            self.sizes["views"] = [{"name": "state", "shape": [width], "kind": "float32"}]
+
+    def make_menu(self) -> np.ndarray:
+        return menu_of(self.task.action_space, self.run.config.c51.actions)
+
+    def build(self) -> None:
+        online = QNetwork(**self.sizes)
+        self.networks.update({"online": online, "target": copy.deepcopy(online)})
+
+    def agent(self, version: int) -> Weights:
+        own, borrowed = super().agent(version), self._borrowed
+        if borrowed is None:
+            return own
+        return Weights("agent", own.arrays | borrowed.arrays, own.meta | borrowed.meta)
+
+    def prepare(self, episode: Episode) -> Episode:
+        if self._borrowed is None:
+            return super().prepare(episode)
+        seen = features(self._vae, self._memory, episode)
+        last = None if episode.final_state is None else seen[-1]
+        return super().prepare(replace(episode, states=seen[: len(episode)], final_state=last))
+
+    def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
+        """The cross-entropy from the projected target to the chosen action's distribution."""
+        device, size = self.run.device, self.run.config.learning.batch_size
+        online: Any = self.networks["online"]
+        batch, rows = buffer.sample(size, **self.sampling(rng)), torch.arange(size, device=device)
+        actions, returns, discounts, weights = (
+            torch.from_numpy(x).to(device)
+            for x in (batch.actions[:, 0], batch.returns, batch.discounts, batch.weights)
+        )
+        states = self.observe(as_tensors(batch.states, device))
+        with torch.no_grad():
+            following, atoms = as_tensors(batch.next_states, device), online.atoms
+            logits = self.networks["target"](following)
+            best = online.values(online(following) if self._settings.double else logits).argmax(1)
+            chances = logits[rows, best].softmax(1)
+            target = project(chances, returns, discounts, atoms)
+            aimed = returns + discounts * (chances @ atoms)
+        generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
+        found = online(states, generator)[rows, actions.long()]
+        losses = -(target * found.log_softmax(1)).sum(1)
+        if self.run.config.replay.sampling == "priority":
+            # The divergence, since a wide target leaves a large cross-entropy however good the fit.
+            surprises = losses.detach() + torch.xlogy(target, target).sum(1)
+            buffer.update_priorities(batch.ids, surprises.nan_to_num().cpu().numpy())
+        clipped = ((aimed < atoms[0]) | (aimed > atoms[-1])).float().mean()
+        return {"loss": (weights * losses).mean(), "value": aimed.mean(), "clipped_share": clipped}
+
+    def after_batch(self, batches: int) -> None:
+        if batches % self._settings.target_period == 0:
+            self.networks["target"].load_state_dict(self.networks["online"].state_dict())

@@ -1,0 +1,66 @@
+"""A C51 agent at play."""
+
+import numpy as np
+import torch
+
+from worldmodels import checkpoints, seeding
+from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.c51.network import QNetwork
+from worldmodels.models.mdn_rnn import Memory, State
+from worldmodels.models.vae import VAE
+from worldmodels.rollout import Manner
+from worldmodels.store.weights import Weights
+from worldmodels.task import Task
+
+
+def world_model_in(weights: Weights) -> tuple[VAE, Memory]:
+    vae, memory = (
+        Weights(name, weights.under(name), weights.meta[name], weights.origin)
+        for name in ("vae", "memory")
+    )
+    return checkpoints.vae_from(vae), checkpoints.memory_from(memory)
+
+
+class C51Player:
+    def __init__(self, agent: Weights) -> None:
+        own = Weights("c51", agent.under("network"), agent.meta, agent.origin)
+        self.meta, self.network = agent.meta, checkpoints.restore(lambda s: QNetwork(**s), own)
+        with checkpoints.interpreting(agent):
+            self.task = Task.model_validate(agent.meta["task"])
+            self.world_model = world_model_in(agent) if "vae" in agent.meta else None
+
+    def policy(self, manner: Manner) -> MenuPolicy:
+        return _Greedy(self, manner)
+
+
+load = C51Player
+
+
+class _Greedy(MenuPolicy):
+    """Under new noise at each decision while exploring, and otherwise under the mean weights."""
+
+    def __init__(self, player: C51Player, manner: Manner) -> None:
+        super().__init__(player.task, player.meta, manner)
+        self._player, self._generator = player, None
+        if manner.exploring:
+            self._generator = torch.Generator().manual_seed(seeding.derive(list(manner.seeds)))
+        if player.world_model is not None:
+            vae, memory = player.world_model
+            self._z = torch.zeros(len(manner.seeds), vae.latent_dim)
+            self._state = memory.initial_state(len(manner.seeds))
+
+    def features(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        if self._player.world_model is None:
+            return states
+        (vae, memory), index = self._player.world_model, torch.from_numpy(rows)
+        h, c = self._state
+        if (chosen := self.history.chosen[rows])[0] >= 0:
+            actions = torch.from_numpy(self.menu[chosen]).float()
+            h[index], c[index] = memory.step(self._z[index], actions, State(h[index], c[index]))
+        self._z[index] = vae.encode(torch.from_numpy(states))[0]
+        return torch.cat([self._z[index], h[index]], 1).numpy()
+
+    def choose(self, rows: np.ndarray) -> np.ndarray:
+        network = self._player.network
+        values = network.values(network(self.inputs(rows), self._generator)).numpy()
+        return np.where(self.legal(rows), values, -np.inf).argmax(1)

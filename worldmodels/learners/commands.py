@@ -1,0 +1,103 @@
+"""`wm run` and the training commands, for the learners on the replay buffer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from worldmodels import pipeline
+from worldmodels.config.loading import ConfigSource
+from worldmodels.errors import WorldModelsError
+from worldmodels.learners.experience import Experience
+from worldmodels.learners.learner import Learner
+from worldmodels.learners.report import learning_curve, write_report
+from worldmodels.learners.session import Session, limit_reached, load_state
+from worldmodels.opening import Options, opened
+from worldmodels.play import task_of
+from worldmodels.plots.canvas import save_figure
+from worldmodels.run_folder import RunFolder
+from worldmodels.store.recording import PathLike
+from worldmodels.store.weights import Weights
+from worldmodels.threads import torch_threads
+
+DEFAULT_PRESETS = {
+    "c51": "cartpole-c51",
+    "muzero": "cartpole-muzero",
+    "alphazero": "tictactoe-alphazero",
+}
+
+
+def train(
+    learner: str,
+    config: ConfigSource | None,
+    run_dir: PathLike | None,
+    options: Options,
+    warm_start: Sequence[Path],
+    pipe: Path | None,
+) -> Path:
+    if config is None and (run_dir is None or not Path(run_dir, "run.json").expanduser().exists()):
+        config = DEFAULT_PRESETS[learner]
+    options["overrides"] = {**(options.get("overrides") or {}), "run.learner": learner}
+
+    def check(folder: RunFolder) -> None:
+        check_changes(folder, more_to_learn=bool(warm_start))
+
+    with opened(config, run_dir, options, check=check) as folder:
+        _train(folder, warm_start, pipe)
+        return folder.best
+
+
+def run(folder: RunFolder, pipe: Path | None) -> dict[str, Any]:
+    with folder.timing(f"train_{folder.config.run.learner}"):
+        _train(folder, (), pipe)
+    save_figure(folder.path / "learning_curve.png", learning_curve(folder))
+    return pipeline.conclude(folder, write_report)
+
+
+def with_search(folder: RunFolder, agent: Weights) -> Weights:
+    """A planner with whichever `search` settings this command has changed."""
+    new = folder.config.flat()
+    changed = {key[7:]: new[key] for key in folder.changes if key.startswith("search.")}
+    if not changed:
+        return agent
+    if "search" not in agent.meta:
+        raise WorldModelsError(f"{agent.origin} does not search, so search settings do nothing.")
+    if "simulations" in changed:
+        changed.setdefault("eval_simulations", None)
+    return replace(agent, meta=agent.meta | {"search": agent.meta["search"] | changed})
+
+
+def check_changes(folder: RunFolder, more_to_learn: bool = False) -> None:
+    """Refuse a change that no remaining work would apply."""
+    config, saved = folder.config, load_state(folder)
+    if config.learning.frames is None and config.learning.games is None:
+        raise WorldModelsError("Set a limit: learning.frames or learning.games.")
+    if saved is None:
+        return
+    for key in folder.changes:
+        if key == "run.rounds" or key.partition(".")[0] in config.unused_sections():
+            raise folder.refusal(key, f"{config.run.learner} does not use it")
+        if key in ("general.seed", "general.levels", "c51.world_model", "c51.actions"):
+            raise folder.refusal(key, "this run has begun")
+        finished = limit_reached(folder, saved.meta.get("games", 0), saved.meta.get("frames", 0))
+        if finished and not more_to_learn and not key.startswith("run."):
+            raise folder.refusal(key, "this run is finished", ", raise its limit")
+
+
+def _train(folder: RunFolder, warm_start: Sequence[Path], pipe: Path | None) -> None:
+    saved, general = load_state(folder), folder.env
+    task = task_of(general)
+    module = import_module(f"worldmodels.learners.{folder.config.run.learner}.learner")
+    learner: Learner = module.Implementation(folder, task, saved)
+    if not (folder.config.learning.episodes or pipe or limit_reached(folder, 0, 0)):
+        raise WorldModelsError(
+            "With learning.episodes = 0 nobody plays, so the limit must be 0, or add --ingest."
+        )
+    if folder.config.run.eval_kwargs:
+        task_of(folder.exam_env)  # a mistake there should not wait for the first validation
+    with torch_threads(folder.config.learning.threads):
+        session = Session(folder, learner, saved)
+        experience = Experience(folder, general, task, len(learner.menu))
+        with experience.open(warm_start, pipe):
+            session.run(experience)

@@ -1,0 +1,183 @@
+"""Where a learner's episodes come from, and the one recording that they all go to."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from worldmodels import seeding
+from worldmodels.config.schema import General
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.learners.fitting import check_episode, check_recording, read_episode
+from worldmodels.play import Play, play
+from worldmodels.progress import bar, log
+from worldmodels.run_folder import RunFolder
+from worldmodels.store.pipe import PipeReader
+from worldmodels.store.recording import Recording, open_all
+from worldmodels.store.weights import Weights
+from worldmodels.store.writer import EpisodeWriter, cast, settle
+from worldmodels.task import Task
+
+PART_BYTES = 32 << 20
+INGESTED = 256  # episodes at a time
+
+
+class Experience:
+    """Episodes that the recording holds already come first, so a resumed run plays none twice.
+    Those with a `source` were copied in for a warm start, and count towards no limit."""
+
+    def __init__(self, run: RunFolder, general: General, task: Task, choices: int) -> None:
+        self._run, self._general, self.task, self._choices = run, general, task, choices
+        self._pipe: PipeReader | None = None
+        self.taken = self.games = self.frames = 0
+        self._level_frames, self._level_lengths = np.zeros(general.levels), np.ones(general.levels)
+        self._unsaved: list[Episode] = []
+        self._open = ExitStack()
+
+    def open(self, warm_start: Sequence[Path], pipe: Path | None) -> Self:
+        for path in warm_start:
+            self._copy(path)
+        settle(self._run.rollouts)
+        with ExitStack() as stack:
+            self.writer = stack.enter_context(self._writer())
+            self.writer.expect(*self.task.example_step())
+            self._backlog = deque(range(len(self.writer)))
+            if self._backlog:
+                self._file = stack.enter_context(Recording(self._run.rollouts))
+            if pipe is not None:
+                self._pipe = PipeReader(pipe)
+                log.info(f"Taking episodes from {pipe}")
+            self._open = stack.pop_all()
+        return self
+
+    def _writer(self) -> EpisodeWriter:
+        settings, meta = self._run.config.recording, {"env": self.task.model_dump(mode="json")}
+        return EpisodeWriter(
+            self._run.rollouts,
+            meta,
+            chunk_size=settings.chunk_size,
+            state_dtype=settings.state_dtype,
+        )
+
+    def _copy(self, path: Path) -> None:
+        settle(path)
+        with open_all([path], latent=False) as (file,):
+            check_recording(file, self.task)
+            if path.resolve() == self._run.rollouts.resolve():
+                raise WorldModelsError(f"{path} is this run's own recording: it adds nothing.")
+            with self._writer() as writer, bar("warm start", len(file), "episodes") as progress:
+                writer.expect(*self.task.example_step())
+                known, waiting = set(writer.sources), []
+                for index, digest in enumerate(file.digests.tolist()):
+                    if digest not in known:
+                        waiting.append(replace(read_episode(file, index, self.task), source=digest))
+                    if len(waiting) == 512 or sum(e.states.nbytes for e in waiting) > PART_BYTES:
+                        writer.add(waiting)
+                        waiting = []
+                    progress.update()
+                writer.add(waiting)
+            log.info(f"warm start: {len(file):,} episodes from {path}")
+
+    @property
+    def waiting(self) -> int:
+        """Recorded episodes that have not been taken."""
+        return len(self._backlog)
+
+    def recorded(self, count: int) -> Iterator[Episode]:
+        """Up to `count` of those."""
+        for _ in range(min(count, self.waiting)):
+            yield self._counted(read_episode(self._file, self._backlog.popleft(), self.task))
+
+    def next_recorded(self, count: int) -> list[Episode]:
+        """Copied and played episodes never share a group, so groups repeat on resuming."""
+        copied = [
+            bool(self.writer.sources[i]) for i, _ in zip(self._backlog, range(count), strict=False)
+        ]
+        return list(self.recorded([*copied, not copied[0]].index(not copied[0])))
+
+    def play(self, agent: Weights, count: int) -> list[Episode]:
+        config = self._run.config
+        request = Play(
+            self._general,
+            agent,
+            self._seeds(count),
+            fast=self._general.fast,
+            exploring=True,
+            stall_limit=config.recording.stall_limit,
+            reset_options=config.recording.reset_options,
+            keep_states=True,
+            batch=config.learning.episodes_per_job,
+        )
+        return self._accept([e for batch in play(self._run.workers, request) for e in batch])
+
+    def ingest(self, wait: float) -> list[Episode]:
+        """Those that have come through the pipe. They are on disk when this returns."""
+        if self._pipe is None or not (episodes := self._usable(self._pipe.take(INGESTED, wait))):
+            return []
+        self._accept(episodes)
+        self.save()
+        return episodes
+
+    def _usable(self, episodes: list[Episode]) -> list[Episode]:
+        usable, kind = [], self.task.example_step()[0].dtype
+
+        def typed(states: Any) -> Any:
+            return states.astype(kind) if kind.kind == "f" else cast(states, kind, "states")
+
+        for episode in episodes:
+            try:
+                check_episode(episode, self.task, self._choices, self._general.levels)
+                final = None if episode.final_state is None else typed(episode.final_state)
+                actions = self.task.action_space.typed(episode.actions)
+                episode = replace(episode, states=typed(episode.states), final_state=final)
+                episode = replace(episode, actions=actions, rewards=episode.rewards.astype(float))
+                self.writer.conform(episode)
+                usable.append(episode)
+            except WorldModelsError as error:
+                log.warning(f"An episode from the pipe is skipped. {error}")
+        return usable
+
+    def _accept(self, episodes: list[Episode]) -> list[Episode]:
+        """Count new episodes, and hold them for the next `save`."""
+        self._unsaved += episodes
+        if sum(episode.states.nbytes for episode in self._unsaved) > PART_BYTES:
+            self.save()
+        return [self._counted(episode) for episode in episodes]
+
+    def _seeds(self, count: int) -> list[int]:
+        """A seed sets the level. Each goes to the level that will have had the least play."""
+        levels, expected, seeds = self._general.levels, self._level_frames.copy(), []
+        pool, stream = seeding.TRAINING_SEEDS[::levels], (self._run.seed, "learn")
+        for seed in seeding.episode_seeds(pool, self.games, count, *stream):
+            level = int(expected.argmin())
+            expected[level] += self._level_lengths[level]
+            seeds.append(seed + (level - seed) % levels)
+        return seeds
+
+    def _counted(self, episode: Episode) -> Episode:
+        self.taken += 1
+        if not episode.source:
+            frames, level = len(episode) * self.task.action_repeat, episode.label("level")
+            level %= self._general.levels
+            self.games, self.frames = self.games + 1, self.frames + frames
+            self._level_frames[level] += frames
+            self._level_lengths[level] += (frames - self._level_lengths[level]) / 4
+        return episode
+
+    def save(self) -> None:
+        self.writer.add(self._unsaved)
+        self._unsaved = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        with self._open:
+            if self._pipe is not None:
+                self._unsaved += self._usable(self._pipe.close())
+            self.save()

@@ -1,0 +1,75 @@
+"""What a session needs of a learner."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from worldmodels import checkpoints
+from worldmodels.episode import Episode
+from worldmodels.learners.acting import as_choices, menu_of
+from worldmodels.learners.towers import views_of
+from worldmodels.replay.training_buffer import TrainingBuffer
+from worldmodels.run_folder import RunFolder
+from worldmodels.store.weights import Weights, prefixed
+from worldmodels.task import Task
+
+
+class Learner:
+    unrolls: ClassVar[bool] = False  # it samples them, and so needs past actions
+
+    def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
+        """`saved` is the session's last state, for whatever a learner keeps in `agent`."""
+        self.run, self.task, self.views = run, task, task.views
+        self.menu = self.make_menu()
+        settings = run.config.learning
+        # The arguments of the network, which cannot change once it exists.
+        self.sizes: dict[str, Any] = {
+            "views": [view.model_dump(mode="json") for view in views_of(task)],
+            "stack": run.config.replay.stack,
+            "channels": settings.channels,
+            "hidden": list(settings.hidden),
+            "choices": len(self.menu),
+        }
+        self.networks = nn.ModuleDict()  # all are saved; "online" is trained, and plays
+
+    def make_menu(self) -> np.ndarray:
+        return menu_of(self.task.action_space)
+
+    def build(self) -> None:
+        """Fill `networks`."""
+        raise NotImplementedError
+
+    def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
+        """Figures of one batch, among them the "loss" to descend."""
+        raise NotImplementedError
+
+    def observe(self, states: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Call it on the states that each batch starts from. Returns them."""
+        if self.run.config.learning.standardise:
+            online: Any = self.networks["online"]
+            online.towers.observe(states)
+        return states
+
+    def after_batch(self, batches: int) -> None:
+        pass
+
+    def after_play(self, buffer: TrainingBuffer, episodes: int, version: int) -> None:
+        pass
+
+    def prepare(self, episode: Episode) -> Episode:
+        """A recorded episode as the buffer is to hold it."""
+        return replace(episode, actions=as_choices(self.menu, episode.actions))
+
+    def agent(self, version: int) -> Weights:
+        meta = {"learner": self.run.config.run.learner, "model": self.sizes, "version": version}
+        meta |= {"task": self.task.model_dump(mode="json"), "menu": self.menu.tolist()}
+        arrays = prefixed("network", checkpoints.arrays_of(self.networks["online"]))
+        return Weights("agent", arrays, meta)
+
+    def sampling(self, rng: np.random.Generator) -> dict[str, Any]:
+        """The options for the buffer's `sample` methods."""
+        replay = self.run.config.replay
+        options = {"by": replay.sampling, "equal_levels": replay.equal_levels, "beta": replay.beta}
+        return options | {"rng": rng}

@@ -1,0 +1,1 @@
+"""MuZero: search in a learned model."""

@@ -1,0 +1,80 @@
+"""How MuZero learns."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from worldmodels import seeding
+from worldmodels.learners.muzero.network import Model
+from worldmodels.learners.muzero.reanalysis import search_again
+from worldmodels.learners.planning.learner import PlanningLearner
+from worldmodels.replay.targets import value_prefix
+from worldmodels.replay.training_buffer import TrainingBuffer
+from worldmodels.run_folder import RunFolder
+from worldmodels.store.weights import Weights
+from worldmodels.task import Task
+
+
+class Implementation(PlanningLearner):
+    def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
+        super().__init__(run, task, saved)
+        self._settings = run.config.muzero
+        fixed = {"heads", "reach", "value_prefix", "action_planes"}
+        self.sizes |= self._settings.model_dump(mode="json", include=fixed)
+
+    def build(self) -> None:
+        self.networks["online"] = Model(**self.sizes)
+
+    def agent(self, version: int) -> Weights:
+        agent = super().agent(version)
+        meta = {"discount": self.run.config.replay.discount, "unroll": self._settings.unroll}
+        return replace(agent, meta=agent.meta | meta)
+
+    def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
+        model: Any = self.networks["online"]
+        settings, device = self._settings, self.run.device
+        batch = self.draw(buffer, settings.unroll, rng)
+        actions, signs = (torch.from_numpy(x).to(device) for x in (batch.actions, batch.signs))
+        first = self.represent(batch, slice(1))[:, 0]
+        latents, memories, steps = first, first.new_zeros(len(first), model.memory_width), []
+        for k in range(settings.unroll):
+            steps.append(model.dynamics(latents, memories, actions[:, k].long(), signs[:, k]))
+            # Halving the gradient at each step keeps its sum from growing with the unroll.
+            latents, memories = (
+                steps[-1].latents.lerp(steps[-1].latents.detach(), 0.5),
+                steps[-1][1],
+            )
+        imagined, _, rewards, passes = (torch.stack(x, 1) for x in zip(*steps, strict=True))
+
+        figures = self.prediction_losses(torch.cat([first[:, None], imagined], 1), batch, buffer)
+        earned, real = batch.rewards, batch.observed[:, 1:]
+        if settings.value_prefix:
+            earned = value_prefix(earned, batch.signs[:, :-1])
+        figures["reward_loss"] = self.mean(
+            model.scale.loss(rewards, earned), batch.mask[:, :-1], batch
+        )
+        passed = (signs[:, 1:] != signs[:, :-1]).float()
+        mistakes = binary_cross_entropy_with_logits(passes, passed, reduction="none")
+        figures["turn_loss"] = self.mean(mistakes, real, batch)
+        total = figures["policy_loss"] + figures["turn_loss"]
+        total = total + settings.value_weight * figures["value_loss"]
+        total = total + settings.reward_weight * figures["reward_loss"]
+        if settings.consistency:
+            with torch.no_grad():
+                seen = self.represent(batch, slice(1, None))
+            figures["consistency_loss"] = self.mean(
+                (imagined - seen).square().mean(-1), real, batch
+            )
+            total = total + settings.consistency * figures["consistency_loss"]
+        return figures | {"loss": total}
+
+    def after_play(self, buffer: TrainingBuffer, episodes: int, version: int) -> None:
+        # A fraction of an episode becomes a chance of a whole one.
+        chance = seeding.generator(self.run.seed, "reanalyse", version).random()
+        if count := int(self._settings.reanalyse * episodes + chance):
+            agent = self.agent(version)
+            buffer.refresh(count, lambda stale: list(search_again(self.run.workers, agent, stale)))

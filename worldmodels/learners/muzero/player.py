@@ -1,0 +1,54 @@
+"""A MuZero agent: its search steps the model."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from worldmodels import checkpoints
+from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.muzero.network import Model
+from worldmodels.learners.planning.policy import Planner, as_roots
+from worldmodels.learners.planning.tree import Positions
+from worldmodels.store.weights import Weights
+
+
+class MuZeroPlayer(Planner):
+    """A state of the search is a latent, then the value prefix's memory and three numbers: the
+    prefix so far, its length, and -1 if it is another player's than the mover's."""
+
+    def __init__(self, agent: Weights) -> None:
+        super().__init__(agent, Model)
+        with checkpoints.interpreting(agent):
+            self._discount, self._unroll = float(agent.meta["discount"]), int(agent.meta["unroll"])
+        self._fresh = np.append(np.zeros(self.network.memory_width), [0, 0, 1]).astype("f")
+
+    def roots(self, policy: MenuPolicy, rows: np.ndarray) -> Positions:
+        return self.roots_of(policy.inputs(rows), policy.history.actions[rows], policy.legal(rows))
+
+    @torch.inference_mode()
+    def roots_of(self, states: Any, past_actions: np.ndarray, legal: np.ndarray) -> Positions:
+        latents = self.network.represent(states, torch.from_numpy(past_actions))
+        packed = np.hstack([latents.numpy(), np.tile(self._fresh, (len(latents), 1))])
+        return as_roots(packed, *self.network.judge(latents, legal))
+
+    @torch.inference_mode()
+    def step(self, states: np.ndarray, actions: np.ndarray) -> Positions:
+        model, given = self.network, torch.from_numpy(states)
+        latents, memories = given[:, : model.width], given[:, model.width : -3]
+        found = model.dynamics(latents, memories, torch.from_numpy(actions), given[:, -1])
+        rewards, turns = model.scale.read(found.rewards), np.where(found.passes.numpy() > 0, -1, 1)
+        following = states.copy()
+        following[:, : model.width] = found.latents.numpy()
+        if model.prefix is not None:
+            before, lengths, signs = states[:, -3:].T
+            following[:, model.width : -3] = found.memories.numpy()
+            following[:, -3:] = np.stack([rewards, lengths + 1, signs * turns], 1)
+            # The prefix has never been trained for longer than an unroll.
+            following[lengths + 1 >= self._unroll, model.width :] = self._fresh
+            rewards = (rewards - before) * signs
+        logits, values = model.judge(found.latents)
+        return Positions(following, logits, values, rewards, self._discount * turns)
+
+
+load = MuZeroPlayer

@@ -1,0 +1,62 @@
+"""What both planners learn: a prior that matches the search, and a value for the return."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels.learners.learner import Learner
+from worldmodels.learners.towers import as_tensors
+from worldmodels.replay.samples import Unrolls
+from worldmodels.replay.targets import squash
+from worldmodels.replay.training_buffer import TrainingBuffer
+from worldmodels.store.weights import Weights
+
+
+class PlanningLearner(Learner):
+    unrolls = True
+
+    def agent(self, version: int) -> Weights:
+        agent, settings = super().agent(version), self.run.config.search.model_dump(mode="json")
+        return replace(agent, meta=agent.meta | {"search": settings})
+
+    def draw(self, buffer: TrainingBuffer, steps: int, rng: np.random.Generator) -> Unrolls:
+        size = self.run.config.learning.batch_size
+        return buffer.sample_unrolls(size, steps, len(self.menu), **self.sampling(rng))
+
+    def represent(self, batch: Unrolls, positions: slice) -> Tensor:
+        """The latents of some of each sample's real positions, `[B, positions, width]`."""
+        online: Any = self.networks["online"]
+        states = as_tensors(batch.states, self.run.device)
+        past_actions = torch.from_numpy(batch.past_actions).to(self.run.device)
+        flat = {name: x[:, positions].flatten(0, 1) for name, x in states.items()}
+        if not positions.start:
+            self.observe(flat)
+        latents = online.represent(flat, past_actions[:, positions].flatten(0, 1))
+        return latents.unflatten(0, (len(batch.ids), -1))
+
+    def mean(self, losses: Tensor, mask: np.ndarray, batch: Unrolls) -> Tensor:
+        """Of `[B, steps]`, with each sample's importance weight."""
+        return (losses * torch.from_numpy(mask * batch.weights[:, None]).to(losses)).mean()
+
+    def prediction_losses(
+        self, latents: Tensor, batch: Unrolls, buffer: TrainingBuffer
+    ) -> dict[str, Tensor]:
+        """A position that was not searched teaches neither: its action was not the agent's."""
+        online: Any = self.networks["online"]
+        (logits, values), scale = online.predict(latents), online.scale
+        mask = batch.mask & ~np.isnan(batch.policies[..., 0])
+        wanted = torch.from_numpy(np.nan_to_num(batch.policies)).to(logits)
+        divergences = (torch.xlogy(wanted, wanted) - wanted * logits.log_softmax(-1)).sum(-1)
+        if self.run.config.replay.sampling == "priority":
+            errors = scale.read(values[:, 0]) - batch.values[:, 0]
+            buffer.update_priorities(batch.ids, np.nan_to_num(errors))
+        outside = np.abs(squash(batch.values)) > (scale.reach or np.inf)
+        return {
+            "policy_loss": self.mean(divergences, mask, batch),
+            "value_loss": self.mean(scale.loss(values, batch.values), mask, batch),
+            "value": torch.tensor(batch.values[:, 0].mean()),
+            "clipped_share": torch.tensor(outside.mean()),
+        }

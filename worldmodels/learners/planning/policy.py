@@ -1,0 +1,92 @@
+"""Playing by search."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from worldmodels import checkpoints, seeding
+from worldmodels.config.schema import Search
+from worldmodels.episode import Ending, Episode
+from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.planning.search import search
+from worldmodels.learners.planning.tree import Positions
+from worldmodels.rollout import Manner
+from worldmodels.store.weights import Weights
+from worldmodels.task import Task
+
+
+class Planner:
+    """A subclass says where a search starts and how it steps."""
+
+    def __init__(self, agent: Weights, network: Any) -> None:
+        own = Weights(agent.meta["learner"], agent.under("network"), agent.meta, agent.origin)
+        self.meta, self.network = agent.meta, checkpoints.restore(lambda s: network(**s), own)
+        with checkpoints.interpreting(agent):
+            self.task = Task.model_validate(agent.meta["task"])
+            self.settings = Search.model_validate(agent.meta["search"])
+
+    def policy(self, manner: Manner) -> "SearchPolicy":
+        return SearchPolicy(self, manner)
+
+    def roots(self, policy: MenuPolicy, rows: np.ndarray) -> Positions:
+        raise NotImplementedError
+
+    def step(self, states: np.ndarray, actions: np.ndarray) -> Positions:
+        raise NotImplementedError
+
+
+def as_roots(states: np.ndarray, logits: np.ndarray, values: np.ndarray) -> Positions:
+    return Positions(states, logits, values, np.zeros(len(values)), np.ones(len(values)))
+
+
+class SearchPolicy(MenuPolicy):
+    """While it explores, an episode opens with some random moves, which have no policy or value."""
+
+    def __init__(self, planner: Planner, manner: Manner) -> None:
+        super().__init__(planner.task, planner.meta, manner)
+        self._planner, settings, count = planner, planner.settings, len(manner.seeds)
+        self._rngs: Sequence[np.random.Generator] = ()
+        self._openings = np.zeros(count, int)
+        if manner.exploring:
+            self._rngs = [seeding.generator(seed, "search") for seed in manner.seeds]
+            self._openings[:] = [rng.integers(settings.opening + 1) for rng in self._rngs]
+        elif settings.eval_simulations is not None:
+            settings = settings.model_copy(update={"simulations": settings.eval_simulations})
+        self._settings = settings
+        self._found: list[list[tuple[np.ndarray, float]]] = [[] for _ in range(count)]
+
+    def choose(self, rows: np.ndarray) -> np.ndarray:
+        opening = self._openings[rows] > len(self._found[rows[0]])
+        chosen, values = np.zeros(len(rows), int), np.full(len(rows), np.nan)
+        policies = np.full((len(rows), len(self.menu)), np.nan, np.float32)
+        for place in np.flatnonzero(opening):
+            legal = np.flatnonzero(self.legal(rows[[place]])[0])
+            chosen[place] = self._rngs[rows[place]].choice(legal)
+        if len(searched := rows[~opening]):
+            rngs = [self._rngs[row] for row in searched] if self._rngs else ()
+            roots = self._planner.roots(self, searched)
+            found = search(roots, self._planner.step, self._settings, rngs)
+            chosen[~opening], policies[~opening], values[~opening] = found[:3]
+        for row, policy, value in zip(rows, policies, values, strict=True):
+            self._found[row].append((policy, value))
+        return chosen
+
+    def annotate(self, episodes: list[Episode]) -> list[Episode]:
+        annotated = []
+        for row, episode in enumerate(super().annotate(episodes)):
+            policies, values = map(np.array, zip(*self._found[row], strict=True))
+            labels: dict[str, float] = {"analysed": episode.label("version")}
+            if episode.ending != Ending.TERMINATED and episode.final_state is not None:
+                self.see(episode.final_state[None], np.array([row]))
+                labels["final_value"] = self._planner.roots(self, np.array([row])).values[0]
+            searched = {"policy": policies, "value": values.astype(np.float32)}
+            annotated.append(
+                replace(
+                    episode,
+                    per_step={**episode.per_step, **searched},
+                    per_episode={**episode.per_episode, **labels},
+                )
+            )
+        return annotated

@@ -1,0 +1,217 @@
+"""The loop of every learner on the replay buffer: play, store, train, validate, save."""
+
+import math
+import time
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from worldmodels import checkpoints, seeding
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.learners.experience import Experience
+from worldmodels.learners.learner import Learner
+from worldmodels.progress import bar, log
+from worldmodels.replay.training_buffer import TrainingBuffer
+from worldmodels.run_folder import RunFolder
+from worldmodels.store import weights
+from worldmodels.store.weights import Weights, prefixed
+from worldmodels.validation import keep_if_best, verdict
+
+SAVE_EVERY_SECONDS = 15
+WAIT_SECONDS = 0.2  # for a pipe, when nobody else plays
+MAX_GRADIENT = 10.0
+STATE_FILE = "resume/learner.safetensors"
+# The settings that decide what the buffer holds, and where.
+_LAYOUT = {"capacity", "stack", "n_step", "discount"}
+
+
+def load_state(run: RunFolder) -> Weights | None:
+    return weights.load_if_present(run.path / STATE_FILE, "learning")
+
+
+def limit_reached(run: RunFolder, games: int, frames: int) -> bool:
+    settings = run.config.learning
+    limits = (games, settings.games), (frames, settings.frames)
+    return any(limit is not None and count >= limit for count, limit in limits)
+
+
+def learning_rate(run: RunFolder, batches: int) -> float:
+    """The rate times max(d^k, floor), after k thousand batches."""
+    settings = run.config.learning
+    return settings.learning_rate * max(
+        settings.rate_decay ** (batches / 1000), settings.rate_floor
+    )
+
+
+class Session:
+    def __init__(self, run: RunFolder, learner: Learner, saved: Weights | None) -> None:
+        self._run, self._learner, self._saved = run, learner, saved
+        if saved is not None and (sizes := saved.meta.get("model", {})) != learner.sizes:
+            key = next(key for key, value in learner.sizes.items() if sizes.get(key) != value)
+            raise WorldModelsError(
+                f"The network in {saved.origin} has {key} = {sizes.get(key)}, not "
+                f"{learner.sizes[key]}.\nKeep the old setting, or start a new run folder with -d."
+            )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seeding.derive(run.seed, "network"))
+            learner.build()
+        checkpoints.place(learner.networks, run.device)
+        self._online = learner.networks["online"]
+        self._optimiser = torch.optim.AdamW(
+            self._online.parameters(),
+            eps=1e-5,
+            weight_decay=run.config.learning.weight_decay,
+            fused=run.device.type in ("cpu", "cuda"),
+        )
+        replay = run.config.replay
+        self._buffer = TrainingBuffer(
+            replay.capacity,
+            levels=run.config.general.levels,
+            alpha=replay.alpha if replay.sampling == "priority" else 0,
+            views=learner.views,
+            past_actions=learner.unrolls,
+            **replay.model_dump(include=_LAYOUT - {"capacity"}),
+        )
+        self._layout = seeding.fingerprint(replay.model_dump(include=_LAYOUT))
+        self._batches, self._owed, self._validated = 0, 0.0, -1
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # since the last row
+        self._games: list[dict[str, object]] = []
+
+    def run(self, experience: Experience) -> None:
+        settings, saved_at = self._run.config.learning, time.monotonic()
+        if self._saved is not None:
+            self._resume(self._saved, experience)
+        else:
+            self._save(experience)  # so that other processes have an agent to play with
+        unit = "games" if settings.frames is None else "frames"
+        self._gather(experience)
+        done = getattr(experience, unit)
+        with bar(self._run.config.run.learner, getattr(settings, unit), unit, done) as progress:
+            while self._goes_on(experience):
+                self._hold(self._next_episodes(experience), experience)
+                self._train()
+                progress.update(getattr(experience, unit) - progress.n)
+                period = settings.validate_every
+                due = self._batches // period > max(self._validated, 0) // period
+                if due:
+                    self._validate(experience)
+                if due or time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
+                    self._save(experience)
+                    saved_at = time.monotonic()
+        if not self._batches and experience.taken:
+            log.warning("Nothing was trained. Lower replay.min_steps, or raise the limits.")
+        if self._validated != self._batches:
+            self._validate(experience)
+        self._save(experience)
+
+    def _goes_on(self, experience: Experience) -> bool:
+        reached = limit_reached(self._run, experience.games, experience.frames)
+        return bool(experience.waiting) or not reached
+
+    def _gather(self, experience: Experience) -> None:
+        wanted = self._run.config.replay.min_games
+        with bar("wait for games", wanted, "games", min(experience.taken, wanted)) as progress:
+            while experience.taken < wanted and self._goes_on(experience):
+                self._hold(self._next_episodes(experience), experience)
+                self._train()
+                progress.update(min(experience.taken, wanted) - progress.n)
+
+    def _next_episodes(self, experience: Experience) -> list[Episode]:
+        count = self._run.config.learning.episodes
+        if experience.waiting:
+            return experience.next_recorded(count or 8)
+        played = experience.play(self._learner.agent(self._batches), count) if count else []
+        return played + experience.ingest(0 if count else WAIT_SECONDS)
+
+    def _hold(self, episodes: list[Episode], experience: Experience) -> None:
+        config, first = self._run.config, experience.taken - len(episodes)
+        for number, episode in enumerate(episodes, first + 1):
+            self._buffer.add(self._learner.prepare(episode))
+            labels = {name: episode.label(name) for name in ("level", "agent", "version")}
+            figures = {"game": number, "steps": len(episode), "return": episode.score}
+            self._games.append({**figures, **labels})
+            self._note("play_return", episode.score)
+        enough = min(config.replay.min_steps, config.replay.capacity // 4)
+        if len(self._buffer) >= max(enough, 1) and experience.taken >= config.replay.min_games:
+            steps, settings = sum(map(len, episodes)), config.learning
+            self._owed += steps * settings.replay_ratio / settings.batch_size
+            self._learner.after_play(self._buffer, len(episodes), self._batches)
+
+    def _train(self) -> None:
+        rng = seeding.generator(self._run.seed, "batches", self._batches)
+        parameters = self._optimiser.param_groups[0]["params"]
+        while self._owed >= 1:
+            self._optimiser.param_groups[0]["lr"] = learning_rate(self._run, self._batches)
+            figures = self._learner.loss(self._buffer, rng)
+            for name, figure in figures.items():
+                self._note(name, figure.item())
+            if not math.isfinite(self._sums["loss"][0]):
+                raise WorldModelsError(
+                    f"Training diverged in batch {self._batches + 1}. The last saved state is "
+                    "untouched.\nLower learning.learning_rate, and check the observations for NaN."
+                )
+            self._optimiser.zero_grad()
+            figures["loss"].backward()
+            torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT, foreach=True)
+            self._optimiser.step()
+            self._batches, self._owed = self._batches + 1, self._owed - 1
+            self._learner.after_batch(self._batches)
+
+    def _note(self, name: str, value: float) -> None:
+        self._sums[name][0] += value
+        self._sums[name][1] += 1
+
+    def _validate(self, experience: Experience) -> None:
+        run, agent = self._run, self._learner.agent(self._batches)
+        episodes, record = keep_if_best(run, agent, run.config.learning.validation_episodes)
+        row: dict[str, object] = {"batches": self._batches, "games": experience.games}
+        row |= {"frames": experience.frames, "learning_rate": learning_rate(run, self._batches)}
+        row |= {name: total / count for name, (total, count) in sorted(self._sums.items())}
+        row |= {"times_sampled": self._buffer.statistics()["sampled_before_eviction"], "best": 1}
+        line = f"{experience.frames:,} frames, {experience.games:,} games"
+        if episodes:
+            returns = np.array([episode.score for episode in episodes])
+            row |= {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
+            row["best"], line = int(returns.mean() >= record), f"{line}: {verdict(returns, record)}"
+        log.info(line)
+        run.log_rows("learning", [row], key=["batches"])
+        self._validated = self._batches
+        self._sums.clear()
+
+    def _save(self, experience: Experience) -> None:
+        """The episodes go first: a state must never count one that is not on disk."""
+        experience.save()
+        self._run.log_rows("games", self._games, key=["game"])
+        self._games.clear()
+        agent = self._learner.agent(self._batches)
+        weights.save(self._run.latest, agent)
+        arrays = prefixed("networks", checkpoints.arrays_of(self._learner.networks))
+        arrays |= {name: x for name, x in agent.arrays.items() if not name.startswith("network.")}
+        arrays |= checkpoints.adam_arrays(self._optimiser, self._online)
+        arrays |= prefixed("buffer", self._buffer.changes())
+        meta = agent.meta | {"layout": self._layout, "sums": self._sums, "owed": self._owed}
+        meta |= {name: getattr(experience, name) for name in ("taken", "games", "frames")}
+        meta |= {"batches": self._batches, "validated": self._validated}
+        weights.save(self._run.path / STATE_FILE, Weights("learning", arrays, meta))
+
+    def _resume(self, saved: Weights, experience: Experience) -> None:
+        with checkpoints.interpreting(saved):
+            if (taken := saved.meta["taken"]) > experience.waiting:
+                raise WorldModelsError(
+                    f"{saved.origin} was trained on {taken:,} episodes, but {self._run.rollouts} "
+                    f"has {experience.waiting:,}. Put the recording back, or start a new folder."
+                )
+            self._learner.networks.load_state_dict(checkpoints.tensors_of(saved.under("networks")))
+            checkpoints.restore_adam(self._optimiser, self._online, saved)
+            self._batches, self._owed = saved.meta["batches"], saved.meta["owed"]
+            self._validated = saved.meta["validated"]
+            self._sums.update(saved.meta["sums"])
+        with bar("refill the buffer", taken, "episodes") as progress:
+            for episode in experience.recorded(taken):
+                self._buffer.add(self._learner.prepare(episode))
+                progress.update()
+        if saved.meta.get("layout") == self._layout:
+            with checkpoints.interpreting(saved):
+                self._buffer.restore_changes(saved.under("buffer"))

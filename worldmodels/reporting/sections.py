@@ -1,0 +1,69 @@
+"""The parts of a report that are the same for every learner."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from worldmodels.config.schema import Config
+from worldmodels.errors import WorldModelsError
+from worldmodels.plots.canvas import png_of
+from worldmodels.reporting import charts
+from worldmodels.reporting.page import Page
+from worldmodels.run_folder import RUN_FILE, RunFolder, require
+from worldmodels.store.atomic import write_bytes
+from worldmodels.store.metrics import column, read_rows
+
+
+def destination(run: RunFolder, output: Path | None) -> Path:
+    require(run.path / RUN_FILE, "run")
+    output = output or run.path / "report.html"
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise WorldModelsError(f"The report is an .html file, which {output} is not.")
+    return output
+
+
+def begin(run: RunFolder) -> Page:
+    return Page(f"{run.path.resolve().name}: {run.config.general.game_name or 'no simulator'}")
+
+
+def evaluation(run: RunFolder) -> str:
+    """A sentence on the closing evaluation, if that was of the best agent."""
+    with suppress(OSError, ValueError, KeyError, TypeError, WorldModelsError):
+        scores = json.loads((run.path / "evaluation.json").read_bytes())
+        if scores["agent"] == run.best_agent().identity:
+            score = f"{scores['mean']:.1f} ± {scores['std']:.1f}"
+            return f" On {scores['episodes']} unseen stock episodes it scored {score}."
+    return ""
+
+
+def number_table(page: Page, rows: charts.Rows, titles: Mapping[str, str]) -> None:
+    def text(value: float) -> str:
+        return "" if np.isnan(value) else f"{value:,.1f}".removesuffix(".0")
+
+    cells = (map(text, column(rows, name)) for name in titles)
+    page.table(list(titles.values()), zip(*cells, strict=True))
+
+
+def finish(page: Page, run: RunFolder, output: Path) -> Path:
+    page.heading("Time by stage")
+    if timing := read_rows(run.table("timing")):
+        page.image(png_of(charts.time_by_stage(timing)), "Time by stage")
+    else:
+        page.text("Only `wm run` records its times.")
+    page.heading("Config")
+    defaults, unused = Config().flat(), run.config.unused_sections()
+    settings = [
+        (
+            name,
+            json.dumps(value, ensure_ascii=False),
+            "" if value == defaults[name] else json.dumps(defaults[name]),
+        )
+        for name, value in run.config.flat().items()
+        if name.partition(".")[0] not in unused
+    ]
+    page.table(("setting", "value", "default, if different"), settings)
+    write_bytes(output, page.html().encode(errors="replace"))
+    return output

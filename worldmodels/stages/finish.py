@@ -1,0 +1,58 @@
+"""After the last round, a short search around the best controller, in the real environment."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from worldmodels import checkpoints, seeding
+from worldmodels.agent import Mind, features
+from worldmodels.evolution import Subspace
+from worldmodels.evolving import evolve
+from worldmodels.fitness import real_fitness
+from worldmodels.play import Play, play
+from worldmodels.progress import log
+from worldmodels.run_folder import RunFolder
+from worldmodels.store import weights
+from worldmodels.store.metrics import read_rows
+from worldmodels.store.weights import Weights
+from worldmodels.validation import validate
+
+STATE_FILE = "resume/finish.safetensors"
+SAMPLE_EPISODES = 8
+
+
+def finish(run: RunFolder) -> None:
+    settings, rounds = run.config.finish, read_rows(run.table("rounds"))
+    vae, memory, controller = checkpoints.unbundle(run.best_agent())
+    search = seeding.fingerprint(memory.identity, run.round, settings.essence({"epochs"}))
+    job = seeding.fingerprint(search, settings.epochs)
+    if any(row.get("job") == job for row in rounds):
+        return
+    log.info("--- Finish, in the real environment")
+    state = weights.load_if_present(run.file(STATE_FILE), "search")
+    if state is None or state.meta.get("job") != search:
+        arrays = {"base": controller.arrays["weights"], "fitness": np.zeros((0, settings.popsize))}
+        state = Weights("search", arrays, {"job": search})
+
+    def agent(matrix: np.ndarray) -> Weights:
+        meta = controller.meta | {"finish": settings.model_dump(mode="json")}
+        return checkpoints.bundle(vae, memory, Weights("controller", {"weights": matrix}, meta))
+
+    space = Subspace(state.arrays["base"])
+    if settings.components:
+        space = Subspace.principal(space.base, _inputs(run, agent(space.base)), settings.components)
+    own = settings.model_dump() | {"epochs": (settings.epochs,), "ckpt_path": STATE_FILE}
+    es = run.config.es_training.model_copy(update=own | {"world": "real", "l2_decay": 0.0})
+    real = replace(run, config=run.config.model_copy(update={"es_training": es}))
+    found = evolve(real, state, space, real_fitness(real, agent(space.base)))
+    row: dict[str, object] = {"round": run.round, "job": job, "world": "real", "dream_score": None}
+    row["env_steps"] = rounds[-1].get("env_steps") if rounds else None
+    run.log_rows("rounds", [row | validate(real, agent(found), None)], key=["job"])
+
+
+def _inputs(run: RunFolder, agent: Weights) -> np.ndarray:
+    """The [z, h] that the agent meets in a few episodes."""
+    seeds = seeding.episode_seeds(seeding.TRAINING_SEEDS, 0, SAMPLE_EPISODES, run.seed, "finish")
+    request, mind = Play(run.env, agent, seeds, fast=run.env.fast, keep_states=True), Mind(agent)
+    episodes = [episode for batch in play(run.workers, request) for episode in batch]
+    return np.concatenate([features(mind.vae, mind.memory, episode) for episode in episodes])
