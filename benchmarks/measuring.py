@@ -68,10 +68,11 @@ def hardware() -> str:
 
 def report(name: str, rows: list[dict[str, object]]) -> None:
     """Print the rows, and write them to results/NAME.csv."""
+    names = [*{name: None for row in rows for name in row if name != "hardware"}, "hardware"]
     rows = [row | {"hardware": hardware()} for row in rows]
     RESULTS.mkdir(exist_ok=True)
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
         for stream in file, sys.stdout:
-            writer = csv.DictWriter(stream, list(rows[0]), lineterminator="\n")
+            writer = csv.DictWriter(stream, names, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)

@@ -1,46 +1,67 @@
 """Times `wm run` for a preset, then scores each agent and random play on unseen stock episodes.
 
-A run folder that exists already is scored but not timed. Other seeds keep their rows.
+A run folder that exists already is scored but not timed. Figures that are not measured again stay.
 """
 
 import argparse
 import json
-import sys
+import shutil
 from pathlib import Path
 
+import numpy as np
 from measuring import RESULTS, measure, report
 
 from worldmodels.store.metrics import read_rows
 
 
+def trained(preset: str, seed: int, folder: Path, after: str | None) -> dict[str, object]:
+    minutes = peak = 0.0
+    # Under another name until it is done, so that half a run is never scored or timed.
+    finished, folder = folder, folder.with_suffix(".unfinished")
+    shutil.rmtree(folder, ignore_errors=True)
+    if after is not None:
+        shutil.copytree(f"data/runs/{after}-seed{seed}", folder)
+        (row,) = [r for r in read_rows(RESULTS / f"{after}.csv") if r["agent"] == f"seed {seed}"]
+        minutes, peak = float(row["minutes"]), float(row["peak_mb"])
+    run = measure("run", "-c", preset, "-d", folder, "--seed", seed)
+    folder.rename(finished)
+    return {
+        "minutes": round(minutes + run.seconds / 60, 1),
+        "peak_mb": round(max(peak, run.peak_mb)),
+    }
+
+
+def scored(episodes: int, *arguments: object) -> dict[str, object]:
+    result = json.loads(measure("eval", "-n", episodes, "--json", *arguments).stdout)
+    returns = result["returns"]
+    figures = {"mean": result["mean"], "std": result["std"], "min": min(returns)}
+    figures |= {"median": float(np.median(returns))}
+    figures |= {f"level {level}": mean for level, mean in result.get("levels", {}).items()}
+    return {"episodes": episodes} | {name: round(x, 1) for name, x in figures.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--episodes", type=int, default=100)
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--episodes", type=int, default=100, help="0 only trains")
     parser.add_argument("--no-random", action="store_true", help="skip the random baseline")
+    parser.add_argument("--after", metavar="PRESET", help="carry on its runs, and add their times")
     options = parser.parse_args()
-    folders = {seed: Path(f"data/runs/{options.preset}-seed{seed}") for seed in options.seeds}
+    preset, episodes = options.preset, options.episodes
 
-    def score(*arguments: object) -> dict[str, object]:
-        result = json.loads(measure("eval", "-n", options.episodes, "--json", *arguments).stdout)
-        figures = {"mean": result["mean"], "std": result["std"], "min": min(result["returns"])}
-        return {"episodes": options.episodes} | {k: round(v, 1) for k, v in figures.items()}
+    def note(agent: str, figures: dict[str, object]) -> None:
+        rows = {row["agent"]: dict(row) for row in read_rows(RESULTS / f"{preset}.csv")}
+        rows.setdefault(agent, {"agent": agent}).update(figures)
+        report(preset, [rows[name] for name in sorted(rows)])
 
-    rows: list[dict[str, object]] = []
-    for seed, folder in folders.items():
-        rows.append({"agent": f"seed {seed}", "minutes": "", "peak_mb": ""})
-        if not folder.exists():
-            run = measure("run", "-c", options.preset, "-d", folder, "--seed", seed)
-            rows[-1] |= {"minutes": round(run.seconds / 60, 1), "peak_mb": round(run.peak_mb)}
-        print(rows[-1], file=sys.stderr)
-    for row, folder in zip(rows, folders.values(), strict=True):
-        row |= score("-d", folder)
-        print(row, file=sys.stderr)
-    if not options.no_random:
-        rows.append({"agent": "random"} | score("-c", options.preset, "--agent", "random"))
-    earlier = read_rows(RESULTS / f"{options.preset}.csv")
-    report(options.preset, list({row["agent"]: row for row in [*earlier, *rows]}.values()))
+    for seed in options.seeds:
+        if not (folder := Path(f"data/runs/{preset}-seed{seed}")).exists():
+            note(f"seed {seed}", trained(preset, seed, folder, options.after))
+        if episodes:
+            note(f"seed {seed}", scored(episodes, "-d", folder))
+    if episodes and not options.no_random:
+        note("random", scored(episodes, "-c", preset, "--agent", "random"))
 
 
 if __name__ == "__main__":

@@ -79,6 +79,8 @@ def record(
         if output is not None:
             raise WorldModelsError("Episodes go to a recording or to a pipe, not both.")
         with opened(config, run_dir, options, writes=False) as folder:
+            used = "general.", "recording.", "learning.episodes"
+            refuse_unused(folder, options, "a producer", *used)
             return produce(folder, Path(pipe).expanduser(), episodes, agent)
     with opened(config, run_dir, options, writes=output is None or run_dir is not None) as folder:
         return record_stage(folder, _path(output), episodes, agent)
@@ -208,7 +210,8 @@ def play_game(
         config = learners.DEFAULT_PRESETS["alphazero"]
     with opened(config, run_dir, options, writes=False) as folder:
         refuse_unused(folder, options, "a game", "search.")
-        return terminal.play_game(learners.with_search(folder, folder.best_agent()), second=second)
+        agent = learners.with_search(folder, folder.best_agent(), options)
+        return terminal.play_game(agent, second=second)
 
 
 def evaluate(
@@ -238,7 +241,9 @@ def evaluate(
             raise WorldModelsError("Choose the latest agent or another one, not both.")
         else:
             player = find_player(agent)
-        player = player if isinstance(player, str) else learners.with_search(folder, player)
+        player = (
+            player if isinstance(player, str) else learners.with_search(folder, player, options)
+        )
         return evaluate_stage(
             folder, player, episodes, first_seed, video=_path(video), render=render
         )
@@ -344,6 +349,12 @@ def export_minari(
         with Recording(source) as file, bar("export", len(file), "episodes") as progress:
             if not len(file):
                 raise WorldModelsError(f"export needs at least 1 episode, and {source} has none.")
+            if file.header.env.get("views"):
+                log.warning(f"The observations of {source} are exported as packed bytes.")
+            if dropped := ", ".join(file.per_step(0, 1)):
+                log.warning(
+                    f"Minari has no place for these columns, so they are left out: {dropped}"
+                )
             minari.write(file, target.expanduser(), progress.update)
         return target
 

@@ -29,6 +29,7 @@ EPISODE_BLANKS: dict[str, np.ndarray] = {
     "agent": np.array(-1),
     "version": np.array(-1),
     "analysed": np.array(-1),
+    "options": np.array(-1),
     "evicted": np.array(0),
     "final_player": np.array(0),
     "final_value": np.array(np.nan),

@@ -18,12 +18,14 @@ from worldmodels.store.weights import Weights
 SAVE_EVERY_SECONDS = 2
 
 
-def evolve(run: RunFolder, state: Weights, space: Subspace, fitness: Fitness) -> np.ndarray:
+def evolve(
+    run: RunFolder, state: Weights, space: Subspace, fitness: Fitness, section: str = "es_training"
+) -> np.ndarray:
     settings, done = run.config.es_training, len(state.arrays["fitness"])
     generations = at_round(settings.epochs, run.round)
     if done > generations:
         raise WorldModelsError(
-            f"The search has had {done} generations, so es_training.epochs cannot be "
+            f"The search has had {done} generations, so {section}.epochs cannot be "
             f"{generations}. Raise it, or remove {state.origin} to start again."
         )
     seed = seeding.derive(run.seed, "search", run.round)

@@ -45,7 +45,10 @@ def opened(
         overrides["general.seed"] = options["seed"]
     path = Path("data", "runs", _name(config)) if run_dir is None else Path(run_dir).expanduser()
     # Mistakes in the options are found before anything is written.
-    RunFolder.read(path, config, overrides)
+    chosen = RunFolder.read(path, config, overrides).config
+    for key in overrides:
+        if key.partition(".")[0] in chosen.unused_sections():
+            raise WorldModelsError(f"{chosen.run.learner} does not use {key}. Leave it out.")
     device, count = _device(options.get("device") or "cpu"), options.get("workers")
     Workers(count)
     if (cluster := options.get("cluster")) is not None and count is not None:

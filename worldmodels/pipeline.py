@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from worldmodels.errors import WorldModelsError
+from worldmodels.play import task_of
 from worldmodels.plots.canvas import save_figure
 from worldmodels.plots.learning_curve import learning_curve
 from worldmodels.progress import log
@@ -24,6 +26,10 @@ from worldmodels.store.metrics import read_rows
 def check_changes(run: RunFolder) -> None:
     """Refuse a change that no remaining work would apply."""
     rounds = run.config.run.rounds
+    if run.config.finish.epochs and not run.config.general.game_name:
+        raise WorldModelsError("A finish needs a simulator: set finish.epochs = 0.")
+    if run.config.run.eval_kwargs:
+        task_of(run.exam_env)  # a mistake there should not wait for the first validation
     if rounds < run.round and "run.rounds" in run.changes:
         raise run.refusal("run.rounds", f"this run has reached round {run.round}")
     if "general.seed" in run.changes and run.rollouts.exists():

@@ -82,7 +82,8 @@ def close_simulators() -> None:
 
 def _play_batch(player: str | Player, job: Play) -> list[Episode]:
     making.register(job.registration)
-    key = job.general.model_dump_json(), job.fast, job.watched
+    # A cluster's workers outlive a command, and the next may register the same name differently.
+    key = job.general.model_dump_json() + repr(job.registration), job.fast, job.watched
     if key not in _simulators:
         close_simulators()
     held = _simulators.setdefault(key, [])

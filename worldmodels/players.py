@@ -73,8 +73,3 @@ class Agent:
                 self._action = self._policy.act(self._preprocess(observation)[None], np.arange(1))
         self._steps += 1
         return task.action_space.to_env(self._action[0])
-
-    def overrule(self, action: Any) -> None:
-        """Tell a game's agent that this action was taken, not the one that `act` just gave."""
-        if hasattr(self._policy, "overrule"):
-            self._policy.overrule(np.reshape(action, (1, -1)))

@@ -69,6 +69,8 @@ def rollout(
                 states, actions, rewards = (np.array(x) for x in zip(*steps[row], strict=True))
                 final = latest[row] if keep_states else None
                 episode = Episode(states, actions, rewards, ending, final, seeds[row])
+                if options[which := seeds[row] % len(options)]:
+                    episode = replace(episode, per_episode={"options": which})
                 finished[row] = _labelled(episode, turns[row], simulators[row])
                 steps[row].clear()
     return [finished[row] for row in range(len(seeds))]
@@ -77,7 +79,7 @@ def rollout(
 def _labelled(episode: Episode, turns: list[dict[str, Any]], simulator: Simulator) -> Episode:
     names = [name for name in turns[0] if all(name in turn for turn in turns)]
     per_step = {name: np.array([turn[name] for turn in turns]) for name in names}
-    labels = dict(simulator.labels)
+    labels = {**episode.per_episode, **simulator.labels}
     if "player" in per_step:
         labels["final_player"] = int(simulator.turn().get("player", 0))
     return replace(episode, per_step=per_step, per_episode=labels)

@@ -12,8 +12,15 @@ from typing import Any
 import torch
 
 from worldmodels import checkpoints, seeding
-from worldmodels.config.loading import DEFAULT_PRESET, ConfigSource, load_config, validate
+from worldmodels.config.loading import (
+    DEFAULT_PRESET,
+    ConfigSource,
+    load_config,
+    load_nearest,
+    validate,
+)
 from worldmodels.config.schema import Config, General
+from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import metrics, parts, weights
 from worldmodels.store.atomic import write_bytes
@@ -65,9 +72,11 @@ class RunFolder:
         if path.exists() and not path.is_dir():
             raise WorldModelsError(f"{path} is a file, but a run folder is needed here.")
         stored = _read_run_file(path)
-        fallback = DEFAULT_PRESET if stored is None else stored.config
-        run = cls(path, load_config(fallback if source is None else source, overrides))
-        if stored is not None:
+        if stored is None:
+            run = cls(path, load_config(DEFAULT_PRESET if source is None else source, overrides))
+        else:
+            chosen = stored.config if source is None else source
+            run = cls(path, load_nearest(chosen, overrides, stored.config))
             run.round, run.evolved = stored.round, stored.evolved
             new = run.config.flat()
             run.changes = {key: old for key, old in stored.config.flat().items() if old != new[key]}
@@ -163,6 +172,11 @@ class RunFolder:
                 "run.eval_kwargs needs a registered environment, not a module's."
             )
         return self.env.model_copy(update={"env_kwargs": self.env.env_kwargs | extra})
+
+    def score(self, episode: Episode) -> float:
+        """A world model knows no players, so to it every reward is its own."""
+        own = self.config.run.learner == "world_model"
+        return float(episode.rewards.sum()) if own else episode.score
 
     @property
     def network_workers(self) -> tuple[Workers, torch.device]:

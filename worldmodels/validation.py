@@ -28,14 +28,14 @@ def keep_if_best(run: RunFolder, agent: Weights, count: int) -> tuple[list[Episo
     seeds = seeding.episode_seeds(seeding.VALIDATION_SEEDS, 0, count, run.seed, "validate")
     exam = seeding.fingerprint(run.exam_env.essence(), count)
     episodes = _play(run, agent, seeds)
-    returns = [episode.score for episode in episodes]
+    returns = [run.score(episode) for episode in episodes]
     record = -np.inf
     if holder is not None:
         earlier = holder.meta.get("validation", {})
         if earlier.get("exam") == exam:
             record = earlier["mean"]
         else:
-            record = float(np.mean([episode.score for episode in _play(run, holder, seeds)]))
+            record = float(np.mean([run.score(episode) for episode in _play(run, holder, seeds)]))
     if (mean := float(np.mean(returns))) >= record:
         result = {"exam": exam, "mean": mean, "seeds": seeds, "returns": returns}
         weights.save(run.best, replace(agent, meta=agent.meta | {"validation": result}))
@@ -57,7 +57,7 @@ def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[
         log.info(f"Round {run.round}: {dreamt}not validated in the real environment")
         return {"best": 1}
 
-    returns = np.array([episode.score for episode in episodes])
+    returns = np.array([run.score(episode) for episode in episodes])
     mean = float(returns.mean())
     real_score = horizon_return(episodes, settings.horizon)
     line = f"Round {run.round}: {verdict(returns, record)}"

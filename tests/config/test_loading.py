@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from worldmodels import Config, WorldModelsError, load_config
 from worldmodels.config.loading import parse_assignments, preset_names
 from worldmodels.config.schema import at_round
 from worldmodels.crop import parse_crop
+from worldmodels.run_folder import RunFolder
 
 TOML = '# é\n[vae_training]\nlearning_rate = 1e-4\nbatch_size = "7"\n'
 JSON = '{\n"vae_training": {"learning_rate": "1e-4", "batch_size": 7.0}\n}\n'
@@ -118,3 +120,24 @@ def test_any_text_is_slices_or_a_value_error(text):
         assert len(slices) == (
             text.count(",") + 1 - text.rstrip("] \t").endswith(",") if ":" in text else 0
         )
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"vae_training.keypoints": 4},
+        {"general.state_shape": [84, 84, 1]},
+        {"general.state_shape": [4]},
+    ],
+)
+def test_a_presets_patches_give_way_unless_they_are_asked_for(overrides):
+    assert load_config("carracing", overrides).vae_training.patch_size == 0
+    with pytest.raises(WorldModelsError, match="patch_size"):
+        load_config("carracing", overrides | {"vae_training.patch_size": 8})
+
+
+@pytest.mark.parametrize("name", ["carracing", "takecover"])
+def test_a_run_keeps_the_version_of_the_preset_that_it_began_with(name):
+    for version in load_config(name), load_config(ROOT / "configs" / "earlier" / f"{name}.1.toml"):
+        RunFolder(Path("run"), version).save()
+        assert list(RunFolder.read(Path("run"), name, {"run.rounds": 20}).changes) == ["run.rounds"]

@@ -44,8 +44,10 @@ def test_both_views_show_the_cursor_and_the_walls_closing():
         moved = env.step(1)[0]
     env.walls[:, 22:26] = 1
     walled, closer = env.step(0)[0], env.step(0)[0]
+    assert (bare["field"] != moved["field"]).any()
+    for frame in bare["centre"], moved["centre"]:
+        assert frame[20:23, 29:31].all() and not frame[37:].any()
     for name in "field", "centre":
-        assert (bare[name] != moved[name]).any()
         radii = [np.hypot(*(np.argwhere(x[name] > moved[name]) - 29.5).T) for x in (walled, closer)]
         assert radii[0].mean() > radii[1].mean()
 

@@ -8,7 +8,7 @@ import pytest
 
 import worldmodels
 from tests.learners.small import same_learner, shrunk
-from tests.toy import FIXTURES, QUICK, ROOT, toy, wm
+from tests.toy import FIXTURES, QUICK, ROOT, contents, toy, wm
 from tests.toy_envs import Cue
 from worldmodels import WorldModelsError
 from worldmodels.learners import session
@@ -99,7 +99,7 @@ def test_limits_the_learning_rate_and_changes_of_settings():
     for change, message in [
         ({"learning.learning_rate": 0.1}, "this run is finished"),
         ({"learning.games": 99, "learning.hidden": [8]}, r"hidden = \[16\], not \[8\]"),
-        ({"learning.games": 30, "es_training.sigma": 1}, "c51 does not use it"),
+        ({"learning.games": 30, "es_training.sigma": 1}, "c51 does not use"),
     ]:
         with pytest.raises(WorldModelsError, match=message):
             worldmodels.train_c51(None, "run", overrides=change, **QUICK)
@@ -148,7 +148,7 @@ def test_mistakes_are_named():
         (small(continuous), r"list some in c51\.actions"),
         (small(continuous, c51__actions=[0.5, 2]), r"has \[2.0\], which is not among"),
         (small(learning__frames=None), "Set a limit"),
-        (small(learning__learning_rate=1e30), "diverged"),
+        (small(learning__learning_rate=10), "diverged"),
     ]:
         shutil.rmtree("run", ignore_errors=True)
         with pytest.raises(WorldModelsError, match=message):
@@ -167,3 +167,20 @@ def test_a_stored_run_carries_on_from_the_command_line():
     result = wm("train-c51", "-d", "run", "--set", "learning.frames=700", "--workers", 1)
     assert result.stdout == "run/agent.safetensors\n", result.stderr
     assert worldmodels.info("run/rollouts.h5")["transitions"] >= 700
+
+
+def test_a_warm_start_that_does_not_fit_leaves_the_run_usable():
+    path = worldmodels.record("hexagon-c51", output="six.h5", episodes=6, **QUICK)
+    for change, message in ({"general__levels": 3}, "level"), ({"c51__actions": [0, 2]}, "choices"):
+        config = small("hexagon-c51", learning__frames=0, **change)
+        with pytest.raises(WorldModelsError, match=f"does not fit.*{message}"):
+            worldmodels.train_c51(config, message, warm_start=path, **QUICK)
+        assert worldmodels.train_c51(config, message, **QUICK).exists()
+
+
+def test_a_run_goes_on_after_searched_episodes_join_its_recording():
+    shutil.copytree(FIXTURES / "v2" / "c51", "run")
+    worldmodels.train_muzero(shrunk("cartpole-muzero", learning__frames=1), "other", **QUICK)
+    worldmodels.train_c51(None, "run", warm_start="other/rollouts.h5", **QUICK)
+    assert "per_step/policy" in contents("run/rollouts.h5")
+    assert read_rows(Path("run/logs/games.csv"))[-1]["version"] == "0"

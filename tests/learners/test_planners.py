@@ -17,6 +17,7 @@ from worldmodels.envs.games import GAME, Game
 from worldmodels.envs.observation import Preprocessor
 from worldmodels.finding import find_agent
 from worldmodels.learners import session
+from worldmodels.learners.alphazero.learner import Implementation as AlphaZero
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.muzero.learner import Implementation
 from worldmodels.play import task_of
@@ -160,7 +161,7 @@ def test_heads_hold_a_number_or_its_bins():
 
 @pytest.mark.parametrize("planes", [True, False])
 def test_past_actions_are_seen_only_with_action_planes(planes):
-    model = Bench(muzero__action_planes=planes).model
+    model = Bench(muzero__action_planes=planes, run__eval_kwargs={}).model
     seen = {"board": torch.ones(2, 1, 3, 3, 3), "to_play": torch.ones(2, 1, 1)}
     first, second = model.represent(seen, torch.tensor([[2], [5]]))
     assert torch.equal(first, second) != planes
@@ -277,7 +278,14 @@ def test_alphazero_imitates_games_that_nobody_searched():
     config = shrunk("tictactoe-alphazero", learning__frames=0)
     path = worldmodels.record(config, output="random.h5", episodes=30, **QUICK)
     worldmodels.train_alphazero(config, "run", warm_start=path, **QUICK)
-    assert column(read_rows(Path("run/logs/learning.csv")), "policy_loss")[-1] > 1
+    last = read_rows(Path("run/logs/learning.csv"))[-1]
+    assert float(last["policy_loss"]) > 1
+    assert int(last["batches"]) == worldmodels.info(path)["transitions"] * 4 // 16
+
+    run = RunFolder.read(Path("run"), None)
+    game = next(episode for episode in episodes_of(path) if episode.score == -1)
+    values = AlphaZero(run, task_of(run.env), None).prepare(game).per_step["value"]
+    assert values.tolist() == [-1, 1] * (len(game) // 2)
 
 
 @pytest.mark.parametrize("learner", ["muzero", "alphazero"])
@@ -306,6 +314,8 @@ def test_mistakes_are_named():
     for call, message in [
         (lambda: worldmodels.train_alphazero("cartpole-muzero", "a", **QUICK), "needs the rules"),
         (lambda: worldmodels.play_game(None, c51), "does not play a board game"),
+        (lambda: Bench(muzero__action_planes=True), "only its own turns"),
+        (lambda: worldmodels.train_c51(overrides={"search.opening": 1}), "c51 does not use"),
         (lambda: worldmodels.play_game(), "wm train-alphazero"),
         (lambda: worldmodels.reanalyse(recording=c51 / "rollouts.h5"), "needs a MuZero agent"),
         (lambda: worldmodels.run("tiny", ingest="pipe"), "from a pipe"),

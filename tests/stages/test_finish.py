@@ -16,7 +16,8 @@ def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch):
     rows = read_rows(Path("unbroken/logs/rounds.csv"))
     assert [row["world"] for row in rows] == ["dream", "real"]
     assert column(rows, "return_mean")[1] > column(rows, "return_mean")[0]
-    worldmodels.run(None, "unbroken", **QUICK)
+    page = worldmodels.run(None, "unbroken", overrides={"run.report": True}, **QUICK)["report"]
+    assert "from a finish in the real environment" in Path(page).read_text()
     assert read_rows(Path("unbroken/logs/rounds.csv")) == rows
 
     def tell(self, fitness, real=Search.tell):

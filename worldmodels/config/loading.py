@@ -5,6 +5,7 @@ import json
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,28 @@ def load_config(
             if not isinstance(table, dict):
                 raise WorldModelsError(_unknown(name))
         table[key] = value
-    return validate(values)
+    try:
+        return validate(values)
+    except WorldModelsError as error:
+        # Patches are only a saving, so they give way to an override that they do not suit.
+        patches = "vae_training.patch_size"
+        if not overrides or patches in overrides or not str(error).startswith(patches):
+            raise
+        return load_config(source, {**overrides, patches: 0})
+
+
+def load_nearest(source: ConfigSource, overrides: Mapping[str, Any] | None, to: Config) -> Config:
+    """As `load_config`, but a preset that has been tuned again is taken in whichever version is
+    nearest to a config. So the command that began a run resumes it in every later release."""
+    versions = []
+    if isinstance(source, str) and source in preset_names():
+        earlier = Path(str(resources.files("worldmodels.presets"))) / "earlier"
+        for file in sorted(earlier.glob(f"{source}.*.toml")):
+            with suppress(WorldModelsError):
+                versions.append(load_config(file, overrides))
+    versions.insert(0, load_config(source, overrides))
+    wanted = to.flat()
+    return min(versions, key=lambda v: sum(wanted[key] != x for key, x in v.flat().items()))
 
 
 def validate(values: object) -> Config:
@@ -121,6 +143,7 @@ def _unknown(name: str) -> str:
     keys = list(Config().flat())
     # A real key in the wrong section is a better guess than a similar key in this one.
     known = [key for key in keys if key.split(".")[1] == name.split(".")[-1]]
+    known = known if "." in name else known[:1]
     known = known or (keys if "." in name else [*keys, *Config.model_fields])
     nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)[0]
     return f"There is no setting {name}. Did you mean {nearest}?"

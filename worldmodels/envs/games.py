@@ -1,6 +1,6 @@
 """OpenSpiel's two-player board games: their rules for a search, and as an environment."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -14,6 +14,10 @@ GAME = "worldmodels/Game-v0"
 DEFAULT_GAME = "tic_tac_toe"
 OPPONENTS = ("", "random", "rollouts", "perfect")
 PERFECT_MOVES = 12  # longer games have too many positions to solve
+
+
+def is_self_play(env_id: str, kwargs: Mapping[str, Any]) -> bool:
+    return env_id == GAME and not kwargs.get("opponent")
 
 
 class Rules:

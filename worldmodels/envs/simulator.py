@@ -81,8 +81,9 @@ class Simulator:
         if not isinstance(self.raw, Mapping):
             return {}
         found = {"legal": self.task.action_space.legal(self.raw)}
-        if np.size(self.raw.get("to_play", ())) == 1:
-            found["player"] = np.ravel(self.raw["to_play"])[0].astype(np.int16)
+        player = self.raw.get("to_play")
+        if np.size(player) == 1 and np.asarray(player).dtype.kind in "biu":
+            found["player"] = np.ravel(player)[0].astype(np.int16)
         return {name: value for name, value in found.items() if value is not None}
 
     def picture(self, max_height: int = 256) -> np.ndarray:

@@ -88,10 +88,6 @@ class MenuPolicy:
         self.history.chosen[rows] = chosen
         return self.menu[chosen]
 
-    def overrule(self, actions: np.ndarray) -> None:
-        """Somebody took these actions `[episodes, A]` in place of those just chosen."""
-        self.history.chosen[:] = as_choices(self.menu, actions)[:, 0]
-
     def see(self, states: np.ndarray, rows: np.ndarray) -> None:
         if self._own_look is not None:
             worlds = [self.manner.worlds[row] for row in rows]

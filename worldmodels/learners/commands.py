@@ -55,10 +55,10 @@ def run(folder: RunFolder, pipe: Path | None) -> dict[str, Any]:
     return pipeline.conclude(folder, write_report)
 
 
-def with_search(folder: RunFolder, agent: Weights) -> Weights:
-    """A planner with whichever `search` settings this command has changed."""
-    new = folder.config.flat()
-    changed = {key[7:]: new[key] for key in folder.changes if key.startswith("search.")}
+def with_search(folder: RunFolder, agent: Weights, options: Options) -> Weights:
+    """A planner with whichever `search` settings this command names."""
+    new, named = folder.config.flat(), [*folder.changes, *(options.get("overrides") or {})]
+    changed = {key.removeprefix("search."): new[key] for key in named if key.startswith("search.")}
     if not changed:
         return agent
     if "search" not in agent.meta:
@@ -98,6 +98,6 @@ def _train(folder: RunFolder, warm_start: Sequence[Path], pipe: Path | None) -> 
         task_of(folder.exam_env)  # a mistake there should not wait for the first validation
     with torch_threads(folder.config.learning.threads):
         session = Session(folder, learner, saved)
-        experience = Experience(folder, general, task, len(learner.menu))
+        experience = Experience(folder, general, task, learner.menu)
         with experience.open(warm_start, pipe):
             session.run(experience)

@@ -31,8 +31,8 @@ class Experience:
     """Episodes that the recording holds already come first, so a resumed run plays none twice.
     Those with a `source` were copied in for a warm start, and count towards no limit."""
 
-    def __init__(self, run: RunFolder, general: General, task: Task, choices: int) -> None:
-        self._run, self._general, self.task, self._choices = run, general, task, choices
+    def __init__(self, run: RunFolder, general: General, task: Task, menu: np.ndarray) -> None:
+        self._run, self._general, self.task, self._menu = run, general, task, menu
         self._pipe: PipeReader | None = None
         self.taken = self.games = self.frames = 0
         self._level_frames, self._level_lengths = np.zeros(general.levels), np.ones(general.levels)
@@ -70,6 +70,14 @@ class Experience:
             check_recording(file, self.task)
             if path.resolve() == self._run.rollouts.resolve():
                 raise WorldModelsError(f"{path} is this run's own recording: it adds nothing.")
+            for index in range(len(file)):
+                episode = read_episode(file, index, self.task)
+                try:
+                    check_episode(episode, self.task, self._menu, self._general.levels)
+                except WorldModelsError as error:
+                    raise WorldModelsError(
+                        f"Episode {index} of {path} does not fit. {error}"
+                    ) from error
             with self._writer() as writer, bar("warm start", len(file), "episodes") as progress:
                 writer.expect(*self.task.example_step())
                 known, waiting = set(writer.sources), []
@@ -131,7 +139,7 @@ class Experience:
 
         for episode in episodes:
             try:
-                check_episode(episode, self.task, self._choices, self._general.levels)
+                check_episode(episode, self.task, self._menu, self._general.levels)
                 final = None if episode.final_state is None else typed(episode.final_state)
                 actions = self.task.action_space.typed(episode.actions)
                 episode = replace(episode, states=typed(episode.states), final_state=final)

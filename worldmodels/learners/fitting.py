@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from worldmodels.envs.games import DEFAULT_GAME, GAME, is_self_play
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
+from worldmodels.learners.acting import as_choices
 from worldmodels.store.recording import Recording
-from worldmodels.task import ActionSpace, Task
+from worldmodels.task import Task
 
 
 def check_recording(file: Recording, task: Task) -> None:
@@ -16,7 +18,14 @@ def check_recording(file: Recording, task: Task) -> None:
     file.check_finite()
     ours = task.model_dump(mode="json")
     theirs = file.header.env | {"state_shape": list(file.input_shape)}
-    for key in "env_id", "state_shape", "views", "crop_range", "action_repeat":
+    keys = ["env_id", "state_shape", "views", "crop_range", "action_repeat", "observation_key"]
+    if task.env_id == GAME:  # the opponent may differ
+        for described in ours, theirs:
+            described["game"] = described.get("env_kwargs", task.env_kwargs).get(
+                "game", DEFAULT_GAME
+            )
+        keys.append("game")
+    for key in [*keys, "rendered"]:
         if theirs.get(key, ours[key]) != ours[key]:
             raise WorldModelsError(
                 f"{file.path} was recorded with {key} = {theirs[key]!r}, not {ours[key]!r}."
@@ -35,7 +44,7 @@ def read_episode(file: Recording, index: int, task: Task) -> Episode:
     return replace(episode, states=file.as_inputs(episode.states), final_state=final)
 
 
-def check_episode(episode: Episode, task: Task, choices: int, levels: int) -> None:
+def check_episode(episode: Episode, task: Task, menu: np.ndarray, levels: int) -> None:
     """Whatever would stop training, or be learnt as nonsense, is refused here."""
     states, final, actions = episode.states, episode.final_state, episode.actions
     for shape in states.shape[1:], task.state_shape if final is None else final.shape:
@@ -44,16 +53,16 @@ def check_episode(episode: Episode, task: Task, choices: int, levels: int) -> No
     arrays = [states, actions, episode.rewards, *([] if final is None else [final])]
     if not all((np.abs(array) <= np.finfo(np.float32).max).all() for array in arrays):
         raise WorldModelsError("It has inf or NaN in its states, actions or rewards.")
-    space = task.action_space
-    whole = actions if space.continuous else np.rint(actions).astype(np.int64)
-    whole = whole.astype(float) if space.continuous else whole
-    if (whole != actions).any() or not space.holds(
-        ActionSpace.spanning(whole.min(0), whole.max(0))
-    ):
+    space, (low, high) = task.action_space, task.action_space.bounds
+    if actions.shape[1] != space.dim or ((actions < low - 1e-6) | (actions > high + 1e-6)).any():
         raise WorldModelsError(f"Its actions are not among {space}.")
+    if not space.continuous and (menu[as_choices(menu, actions)[:, 0]] != actions).any():
+        raise WorldModelsError("It has an action that is not among the learner's choices.")
+    if is_self_play(task.env_id, task.env_kwargs) and "player" not in episode.per_step:
+        raise WorldModelsError("It does not say which player made each move.")
     if levels > 1 and not 0 <= episode.label("level") < levels:
         raise WorldModelsError(f"Its level is not from 0 to {levels - 1}.")
-    columns = episode.per_step
+    columns, choices = episode.per_step, len(menu) if space.continuous else np.prod(space.choices)
     for name in columns.keys() & {"policy", "legal"}:
         if columns[name].shape[1] != choices:
             raise WorldModelsError(f"Its {name} rows do not have {choices} numbers.")

@@ -1,6 +1,7 @@
 """`wm record --pipe`: plays episodes for a learner in another process."""
 
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,8 @@ def produce(
     task, group = task_of(general), config.learning.episodes_per_job
     if isinstance(player := _newest(run, agent), Weights):
         check_agent_fits(player, task)
+    # A producer cannot know what it sent before it was restarted, so it never plays the same seeds.
+    stream = run.seed, time.time_ns()
     with PipeWriter(pipe) as writer, bar("record", wanted, "episodes") as progress:
         while writer.sent < wanted:
             player = _newest(run, agent)
@@ -36,7 +39,7 @@ def produce(
             request = Play(
                 general,
                 player,
-                seeding.episode_seeds(seeding.TRAINING_SEEDS, writer.sent, count, run.seed, "pipe"),
+                seeding.episode_seeds(seeding.TRAINING_SEEDS, writer.sent, count, *stream),
                 fast=general.fast and (not trained or load_player(player).task.sees_like(task)),  # type: ignore[arg-type]
                 noise=None if learning else config.recording.noise,
                 hold=config.recording.hold,

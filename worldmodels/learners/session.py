@@ -1,6 +1,5 @@
 """The loop of every learner on the replay buffer: play, store, train, validate, save."""
 
-import math
 import time
 from collections import defaultdict
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 
 from worldmodels import checkpoints, seeding
+from worldmodels.envs.games import is_self_play
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.experience import Experience
@@ -22,6 +22,7 @@ from worldmodels.validation import keep_if_best, verdict
 SAVE_EVERY_SECONDS = 15
 WAIT_SECONDS = 0.2  # for a pipe, when nobody else plays
 MAX_GRADIENT = 10.0
+DIVERGED = 200  # times the first loss
 STATE_FILE = "resume/learner.safetensors"
 # The settings that decide what the buffer holds, and where.
 _LAYOUT = {"capacity", "stack", "n_step", "discount"}
@@ -76,6 +77,7 @@ class Session:
         )
         self._layout = seeding.fingerprint(replay.model_dump(include=_LAYOUT))
         self._batches, self._owed, self._validated = 0, 0.0, -1
+        self._first_loss = 0.0
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # since the last row
         self._games: list[dict[str, object]] = []
 
@@ -90,8 +92,7 @@ class Session:
         done = getattr(experience, unit)
         with bar(self._run.config.run.learner, getattr(settings, unit), unit, done) as progress:
             while self._goes_on(experience):
-                self._hold(self._next_episodes(experience), experience)
-                self._train()
+                self._learn_from(self._next_episodes(experience), experience)
                 progress.update(getattr(experience, unit) - progress.n)
                 period = settings.validate_every
                 due = self._batches // period > max(self._validated, 0) // period
@@ -114,8 +115,7 @@ class Session:
         wanted = self._run.config.replay.min_games
         with bar("wait for games", wanted, "games", min(experience.taken, wanted)) as progress:
             while experience.taken < wanted and self._goes_on(experience):
-                self._hold(self._next_episodes(experience), experience)
-                self._train()
+                self._learn_from(self._next_episodes(experience), experience)
                 progress.update(min(experience.taken, wanted) - progress.n)
 
     def _next_episodes(self, experience: Experience) -> list[Episode]:
@@ -125,7 +125,7 @@ class Session:
         played = experience.play(self._learner.agent(self._batches), count) if count else []
         return played + experience.ingest(0 if count else WAIT_SECONDS)
 
-    def _hold(self, episodes: list[Episode], experience: Experience) -> None:
+    def _learn_from(self, episodes: list[Episode], experience: Experience) -> None:
         config, first = self._run.config, experience.taken - len(episodes)
         for number, episode in enumerate(episodes, first + 1):
             self._buffer.add(self._learner.prepare(episode))
@@ -134,10 +134,11 @@ class Session:
             self._games.append({**figures, **labels})
             self._note("play_return", episode.score)
         enough = min(config.replay.min_steps, config.replay.capacity // 4)
+        steps, settings = sum(map(len, episodes)), config.learning
+        self._owed += steps * settings.replay_ratio / settings.batch_size
         if len(self._buffer) >= max(enough, 1) and experience.taken >= config.replay.min_games:
-            steps, settings = sum(map(len, episodes)), config.learning
-            self._owed += steps * settings.replay_ratio / settings.batch_size
             self._learner.after_play(self._buffer, len(episodes), self._batches)
+            self._train()
 
     def _train(self) -> None:
         rng = seeding.generator(self._run.seed, "batches", self._batches)
@@ -147,7 +148,9 @@ class Session:
             figures = self._learner.loss(self._buffer, rng)
             for name, figure in figures.items():
                 self._note(name, figure.item())
-            if not math.isfinite(self._sums["loss"][0]):
+            loss = figures["loss"].item()
+            self._first_loss = self._first_loss if self._batches else loss
+            if not loss < DIVERGED * (self._first_loss + 1):
                 raise WorldModelsError(
                     f"Training diverged in batch {self._batches + 1}. The last saved state is "
                     "untouched.\nLower learning.learning_rate, and check the observations for NaN."
@@ -165,7 +168,10 @@ class Session:
 
     def _validate(self, experience: Experience) -> None:
         run, agent = self._run, self._learner.agent(self._batches)
-        episodes, record = keep_if_best(run, agent, run.config.learning.validation_episodes)
+        # Winning against itself would only show that it is weak in the other seat.
+        exam, count = run.exam_env, run.config.learning.validation_episodes
+        alone = is_self_play(exam.game_name, exam.env_kwargs)
+        episodes, record = keep_if_best(run, agent, 0 if alone else count)
         row: dict[str, object] = {"batches": self._batches, "games": experience.games}
         row |= {"frames": experience.frames, "learning_rate": learning_rate(run, self._batches)}
         row |= {name: total / count for name, (total, count) in sorted(self._sums.items())}
@@ -194,6 +200,7 @@ class Session:
         meta = agent.meta | {"layout": self._layout, "sums": self._sums, "owed": self._owed}
         meta |= {name: getattr(experience, name) for name in ("taken", "games", "frames")}
         meta |= {"batches": self._batches, "validated": self._validated}
+        meta["first_loss"] = self._first_loss
         weights.save(self._run.path / STATE_FILE, Weights("learning", arrays, meta))
 
     def _resume(self, saved: Weights, experience: Experience) -> None:
@@ -206,7 +213,7 @@ class Session:
             self._learner.networks.load_state_dict(checkpoints.tensors_of(saved.under("networks")))
             checkpoints.restore_adam(self._optimiser, self._online, saved)
             self._batches, self._owed = saved.meta["batches"], saved.meta["owed"]
-            self._validated = saved.meta["validated"]
+            self._validated, self._first_loss = saved.meta["validated"], saved.meta["first_loss"]
             self._sums.update(saved.meta["sums"])
         with bar("refill the buffer", taken, "episodes") as progress:
             for episode in experience.recorded(taken):

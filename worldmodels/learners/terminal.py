@@ -1,11 +1,17 @@
 """`wm play`: a person against an agent, in the terminal."""
 
 import sys
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from worldmodels.envs.games import GAME, Game
+from worldmodels.envs.observation import Preprocessor
 from worldmodels.errors import WorldModelsError
-from worldmodels.players import Agent
+from worldmodels.learners.acting import MenuPolicy
+from worldmodels.players import load_player
+from worldmodels.rollout import Manner
 from worldmodels.store.weights import Weights
 
 OUTCOMES = {1: "You win.", 0: "A draw.", -1: "The agent wins."}
@@ -19,19 +25,21 @@ def play_game(weights: Weights, *, second: bool) -> float | None:
             f"{weights.origin} does not play a board game of {GAME}. To watch it, use "
             "`wm eval --render`; to play in a world model, `wm dream --play`."
         )
-    agent, game = Agent(weights), Game(**task["env_kwargs"] | {"opponent": ""})
-    observation, _ = game.reset()
+    player, game = load_player(weights), Game(**task["env_kwargs"] | {"opponent": ""})
+    world, look = SimpleNamespace(task=player.task, raw=game.reset()[0]), Preprocessor(player.task)
+    policy = player.policy(Manner([0], [world]))
     person, over, outcome = game.state.current_player() ^ second, False, 0.0
     while not over:
         mover = game.state.current_player()
         # The agent looks at every position, since it may stack them.
-        move: int | None = agent.act(observation)
+        move: int | None = int(policy.act(look(world.raw)[None], np.arange(1))[0, 0])
         if mover != person:
             print(f"The agent plays {move}.")
         elif (move := _ask(game.state)) is None:
             return None
-        agent.overrule(move)
-        observation, reward, over, _, _ = game.step(move)
+        if isinstance(policy, MenuPolicy):
+            policy.history.chosen[0] = move
+        world.raw, reward, over, _, _ = game.step(move)
         outcome = reward if mover == person else -reward
     print(f"\n{game.render().rstrip()}\n{OUTCOMES[(outcome > 0) - (outcome < 0)]}")
     return outcome + 0.0

@@ -37,6 +37,10 @@ def learning_curve(rows: Sequence[Mapping[str, str]], config: Config) -> Figure:
     )
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
+    finished = column(rows, "finish") == 1
+    rounds = rounds + finished / 2
+    for place in zip(rounds[finished], mean[finished], strict=True):
+        left.annotate("real\nfinish", place, (0, -36), textcoords="offset points", ha="center")
     left.errorbar(rounds, mean, std, marker="o", capsize=3, label="mean ± deviation")
     if (best := best_row(rows)) is not None:
         left.plot(

@@ -76,7 +76,7 @@ class Ring:
         put(self.rewards, episode.rewards)
         given = dict(episode.per_step)
         put(self.sampled, given.pop("sampled", np.zeros(steps)))
-        put(self.errors, given.pop("priority", np.full(steps, np.nan)), np.nan)
+        put(self.errors, np.abs(given.pop("priority", np.full(steps, np.nan))), np.nan)
         lasts = {"player": episode.label("final_player")}
         lasts["value"] = episode.per_episode.get("final_value", np.nan)  # type: ignore[assignment]
         for name in given.keys() | self.columns.keys():

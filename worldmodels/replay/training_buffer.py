@@ -47,7 +47,9 @@ class TrainingBuffer(ReplayBuffer):
                 if (saved := arrays.get(f"{level}.{name}")) is not None:
                     ring.column(name, saved)
             for name, rows in _changing(ring).items():
-                rows[: ring.head] = arrays[f"{level}.{name}"]
+                # A column is not in the saved state if the recording has gained it since.
+                if name not in ring.columns or f"{level}.{name}" in arrays:
+                    rows[: ring.head] = arrays[f"{level}.{name}"]
             ring.set_errors(np.arange(ring.size), ring.errors)
             ring.largest_error = float(arrays[f"{level}.largest_error"])
             for held, when in analysed:

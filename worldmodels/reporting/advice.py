@@ -107,6 +107,8 @@ def _about_c(evidence: Evidence) -> Iterator[Finding]:
             f"{np.mean(evidence.explorer_returns):.1f} of the first recorded episodes.",
             "Mend V and M first. Then raise es_training.epochs and es_training.horizon.",
         )
+    if evidence.rounds[best].get("finish"):
+        return
     if column(evidence.rounds, "exploited")[best] == 1:
         yield Finding(
             "C",

@@ -57,7 +57,7 @@ def evaluate(
                 seconds = task.action_repeat / task.steps_per_second
                 save_animation(film, episode.states, seconds=seconds)
                 log.info(f"The first episode is in {film}")
-            returns.append(episode.score)
+            returns.append(run.score(episode))
             progress.set_postfix(mean=np.mean(returns), refresh=False)
             progress.update()
     if not returns:

@@ -24,7 +24,8 @@ SAMPLE_EPISODES = 8
 def finish(run: RunFolder) -> None:
     settings, rounds = run.config.finish, read_rows(run.table("rounds"))
     vae, memory, controller = checkpoints.unbundle(run.best_agent())
-    search = seeding.fingerprint(memory.identity, run.round, settings.essence({"epochs"}))
+    dreamt = controller.meta.get("finished_from", controller.identity)
+    search = seeding.fingerprint(dreamt, run.round, settings.essence({"epochs"}))
     job = seeding.fingerprint(search, settings.epochs)
     if any(row.get("job") == job for row in rounds):
         return
@@ -36,6 +37,7 @@ def finish(run: RunFolder) -> None:
 
     def agent(matrix: np.ndarray) -> Weights:
         meta = controller.meta | {"finish": settings.model_dump(mode="json")}
+        meta["finished_from"] = dreamt
         return checkpoints.bundle(vae, memory, Weights("controller", {"weights": matrix}, meta))
 
     space = Subspace(state.arrays["base"])
@@ -44,8 +46,9 @@ def finish(run: RunFolder) -> None:
     own = settings.model_dump() | {"epochs": (settings.epochs,), "ckpt_path": STATE_FILE}
     es = run.config.es_training.model_copy(update=own | {"world": "real", "l2_decay": 0.0})
     real = replace(run, config=run.config.model_copy(update={"es_training": es}))
-    found = evolve(real, state, space, real_fitness(real, agent(space.base)))
+    found = evolve(real, state, space, real_fitness(real, agent(space.base)), "finish")
     row: dict[str, object] = {"round": run.round, "job": job, "world": "real", "dream_score": None}
+    row["finish"] = 1
     row["env_steps"] = rounds[-1].get("env_steps") if rounds else None
     run.log_rows("rounds", [row | validate(real, agent(found), None)], key=["job"])
 

@@ -82,6 +82,11 @@ def train_mem(
             for split in ("train", "validation")
         )
         validation = list(islice(held_out.epoch(0), VALIDATION_BATCHES))
+        if settings.open_loop_steps and all(flags[x.mask].all() for x, flags in validation):
+            log.warning(
+                "rnn_training.open_loop_steps needs random actions, but a trained agent chose all "
+                "of these. Add episodes with `wm record --agent random`."
+            )
         pictures = []
         if settings.pictures and vae is None:
             log.info("memory: no pictures, since there is no VAE to decode with")

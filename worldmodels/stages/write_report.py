@@ -78,7 +78,9 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
             page.text("Published scores are from older versions of the environment.")
         names = "round", "env_steps", "return_mean", "return_std", "dream_score", "real_score"
         header = "round", "real steps", "return", "deviation", "dream score", "real score"
-        sections.number_table(page, rounds, dict(zip(names, header, strict=True)))
+        titles = dict(zip(names, header, strict=True))
+        titles |= {"finish": "real finish"} if any(row.get("finish") for row in rounds) else {}
+        sections.number_table(page, rounds, titles)
     page.image(png_of(charts.training_curves(vae, memory, controller)), "Training curves")
     missed = f"{look.evidence.unexplained or 0:.0%}"
     section("Reconstructions", f"They miss {missed} of what varies between states.")
@@ -155,5 +157,8 @@ def _summary(run: RunFolder, rounds: Sequence[Mapping[str, str]]) -> str:
     text = "No agent has been tried in the real environment."
     if (best := best_row(rounds)) is not None:
         number, score = rounds[best].get("round"), column(rounds, "return_mean")[best]
-        text = f"The best agent is from round {number}, with {score:.1f} in validation."
+        origin = (
+            "a finish in the real environment" if rounds[best].get("finish") else f"round {number}"
+        )
+        text = f"The best agent is from {origin}, with {score:.1f} in validation."
     return text + sections.evaluation(run)

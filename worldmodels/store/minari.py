@@ -200,7 +200,7 @@ def write(recording: Recording, folder: Path, on_episode: Callable[[], object]) 
 def _write_episode(file: h5py.File, index: int, episode: Episode, space: ActionSpace) -> None:
     group = file.create_group(f"episode_{index}")
     group.attrs.update(id=index, total_steps=len(episode))
-    if episode.seed >= 0:
+    if episode.seed >= 0 and episode.label("options") < 0:  # else the seed would not repeat it
         group.attrs["seed"] = episode.seed
     # Minari needs a last observation; where none was recorded, the one before stands in.
     final = episode.states[-1] if episode.final_state is None else episode.final_state

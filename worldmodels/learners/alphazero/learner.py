@@ -38,12 +38,11 @@ class Implementation(PlanningLearner):
 
     def prepare(self, episode: Episode) -> Episode:
         """Games that nobody searched teach the moves that were made in them."""
-        episode = super().prepare(episode)
         searched = np.isfinite(episode.per_step.get("policy", np.nan)).any()
-        if searched or episode.label("analysed") >= 0:
-            return episode
-        made = (episode.actions == np.arange(len(self.menu))).astype(np.float32)
-        return replace(episode, per_step={**episode.per_step, "policy": made})
+        if not searched and episode.label("analysed") < 0:
+            made = (episode.actions == self.menu[:, 0]).astype(np.float32)
+            episode = replace(episode, per_step={**episode.per_step, "policy": made})
+        return super().prepare(episode)
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
         batch = self.draw(buffer, 0, rng)

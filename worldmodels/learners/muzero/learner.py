@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from worldmodels import seeding
+from worldmodels.envs.games import is_self_play
+from worldmodels.errors import WorldModelsError
 from worldmodels.learners.muzero.network import Model
 from worldmodels.learners.muzero.reanalysis import search_again
 from worldmodels.learners.planning.learner import PlanningLearner
@@ -23,6 +25,12 @@ class Implementation(PlanningLearner):
     def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
         super().__init__(run, task, saved)
         self._settings = run.config.muzero
+        playing, scored = (is_self_play(g.game_name, g.env_kwargs) for g in (run.env, run.exam_env))
+        if playing != scored and (self._settings.action_planes or run.config.replay.stack > 1):
+            raise WorldModelsError(
+                "Against an opponent the agent sees only its own turns, unlike in self-play. "
+                "Set muzero.action_planes = false and replay.stack = 1."
+            )
         fixed = {"heads", "reach", "value_prefix", "action_planes"}
         self.sizes |= self._settings.model_dump(mode="json", include=fixed)
 

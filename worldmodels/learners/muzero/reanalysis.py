@@ -96,9 +96,11 @@ def _with_search(
 
 def reanalyse_file(run: RunFolder, path: Path, count: int | None) -> Path:
     """The `count` stalest episodes, or all, get the latest agent's search."""
+    if run.config.run.learner != "muzero":
+        raise WorldModelsError(
+            f"Reanalysis needs a MuZero agent, and {run.path} has none. Name its folder with -d."
+        )
     agent = run.latest_agent()
-    if agent.meta.get("learner") != "muzero":
-        raise WorldModelsError(f"Reanalysis needs a MuZero agent, which {agent.origin} is not.")
     if count is not None and count < 1:
         raise WorldModelsError(f"The number of episodes must be 1 or more, not {count}.")
     agent = replace(agent, meta=agent.meta | {"search": run.config.search.model_dump(mode="json")})

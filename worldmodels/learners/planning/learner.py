@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldmodels.episode import Episode
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.towers import as_tensors
 from worldmodels.replay.samples import Unrolls
-from worldmodels.replay.targets import squash
+from worldmodels.replay.targets import n_step_parts, squash
 from worldmodels.replay.training_buffer import TrainingBuffer
 from worldmodels.store.weights import Weights
 
@@ -21,6 +22,21 @@ class PlanningLearner(Learner):
     def agent(self, version: int) -> Weights:
         agent, settings = super().agent(version), self.run.config.search.model_dump(mode="json")
         return replace(agent, meta=agent.meta | {"search": settings})
+
+    def prepare(self, episode: Episode) -> Episode:
+        """A step with a policy but no value gets the return that followed it."""
+        episode, steps = super().prepare(episode), len(episode)
+        if "policy" not in episode.per_step:
+            return episode
+        values = episode.per_step.get("value", np.full(steps, np.nan))
+        if not (missing := np.isnan(values) & ~np.isnan(episode.per_step["policy"][:, 0])).any():
+            return episode
+        players = np.append(episode.per_step.get("player", np.zeros(steps)), 0)
+        returns, _ = n_step_parts(
+            episode.rewards, players, True, steps, self.run.config.replay.discount
+        )
+        values = np.where(missing, returns, values).astype(np.float32)
+        return replace(episode, per_step={**episode.per_step, "value": values})
 
     def draw(self, buffer: TrainingBuffer, steps: int, rng: np.random.Generator) -> Unrolls:
         size = self.run.config.learning.batch_size
