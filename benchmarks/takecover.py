@@ -63,7 +63,7 @@ def rounds(run: Path, scratch: Path) -> Iterator[dict[str, object]]:
             (folder / "latents.h5").unlink()
             with h5py.File(shutil.copy(run / "latents.h5", folder), "r+") as file:
                 del file["per_step/informed"]
-        settings = {"open_loop_steps": steps, "epochs": 5, "pictures": False}
+        settings = {"open_loop_steps": steps, "epochs": 4, "pictures": False}
         overrides = {f"rnn_training.{key}": value for key, value in settings.items()}
         worldmodels.train_mem(None, folder, overrides=overrides, quiet=True)
         losses = " ".join(
