@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from worldmodels.play import Play, play
+from worldmodels.play import Play, close_simulators, play
 from worldmodels.run_folder import RunFolder
 from worldmodels.workers import Workers
 
@@ -55,7 +55,9 @@ def unseen_returns(folder: Path, episodes: int) -> np.ndarray:
     run = RunFolder.read(folder, None)
     with Workers() as workers:
         request = Play(run.env, run.best_agent(), range(episodes), fast=True)
-        return np.array([episode.score for batch in play(workers, request) for episode in batch])
+        returns = [episode.score for batch in play(workers, request) for episode in batch]
+    close_simulators()
+    return np.array(returns)
 
 
 def hardware() -> str:
