@@ -184,3 +184,12 @@ def test_a_run_goes_on_after_searched_episodes_join_its_recording():
     worldmodels.train_c51(None, "run", warm_start="other/rollouts.h5", **QUICK)
     assert "per_step/policy" in contents("run/rollouts.h5")
     assert read_rows(Path("run/logs/games.csv"))[-1]["version"] == "0"
+
+
+def test_the_carracing_preset_fits_the_shipped_world_model():
+    config = small("carracing-c51", learning__frames=180, general__max_episode_steps=60)
+    worldmodels.train_c51(config, "run", **QUICK)
+    assert int(read_rows(Path("run/logs/learning.csv"))[-1]["batches"]) == 15
+    actions = contents("run/rollouts.h5")["actions"]
+    assert len(np.unique(actions, axis=0)) > 1
+    assert (actions[:, None] == np.float32(config.c51.actions)).all(2).any(1).all()
