@@ -81,7 +81,7 @@ class Simulator:
         if not isinstance(self.raw, Mapping):
             return {}
         found = {"legal": self.task.action_space.legal(self.raw)}
-        player = self.raw.get("to_play")
+        player = self.raw.get("to_play", ())
         if np.size(player) == 1 and np.asarray(player).dtype.kind in "biu":
             found["player"] = np.ravel(player)[0].astype(np.int16)
         return {name: value for name, value in found.items() if value is not None}

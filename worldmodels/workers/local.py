@@ -52,7 +52,12 @@ class LocalPool:
 
     def close(self) -> None:
         if self._executor is not None:
+            # loky does not wait for this thread, which frees the queue's semaphores as it ends. If
+            # Python exits in the middle of that, it warns of a leak.
+            feeder = getattr(getattr(self._executor, "_call_queue", None), "_thread", None)
             self._executor.shutdown(wait=True, kill_workers=True)
+            if feeder is not None:
+                feeder.join(1)
             self._executor, self._key = None, ""
 
 
