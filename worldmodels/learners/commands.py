@@ -16,7 +16,7 @@ from worldmodels.learners.session import Session, limit_reached, load_state
 from worldmodels.opening import Options, opened
 from worldmodels.play import task_of
 from worldmodels.plots.canvas import save_figure
-from worldmodels.run_folder import RunFolder
+from worldmodels.run_folder import RUN_FILE, RunFolder
 from worldmodels.store.recording import PathLike
 from worldmodels.store.weights import Weights
 from worldmodels.threads import torch_threads
@@ -36,7 +36,7 @@ def train(
     warm_start: Sequence[Path],
     pipe: Path | None,
 ) -> Path:
-    if config is None and (run_dir is None or not Path(run_dir, "run.json").expanduser().exists()):
+    if config is None and (run_dir is None or not Path(run_dir, RUN_FILE).expanduser().exists()):
         config = DEFAULT_PRESETS[learner]
     options["overrides"] = {**(options.get("overrides") or {}), "run.learner": learner}
 

@@ -11,16 +11,17 @@ import numpy as np
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import columns, layout, parts
-from worldmodels.store.atomic import locked, replacing
+from worldmodels.store.atomic import replacing
 from worldmodels.store.hdf5_output import hdf5_output
 from worldmodels.store.recording import SLAB_BYTES, Recording
+from worldmodels.store.writer import recording_lock
 
 
 def write_snapshot(
     path: Path, header: layout.Header, episodes: Iterable[Episode], counters: Mapping[str, Any]
 ) -> None:
     """Only an earlier snapshot is replaced, and only if nothing has been added to it."""
-    with locked(path.with_name(f".{path.name}.lock"), path):
+    with recording_lock(path):
         if parts.pending(path) or (path.exists() and path.stat().st_size and not _is_bare(path)):
             raise WorldModelsError(
                 f"{path} holds more than a snapshot. It is unchanged; choose another path."

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -48,7 +48,7 @@ class EpisodeWriter:
         self.sources: list[int] = []
         self._widths: dict[str, tuple[int, ...]] = {}  # of the optional columns
         with ExitStack() as stack:
-            stack.enter_context(locked(self.path.with_name(f".{self.path.name}.lock"), self.path))
+            stack.enter_context(recording_lock(self.path))
             self._survey()
             self._lock = stack.pop_all()
 
@@ -162,6 +162,11 @@ class EpisodeWriter:
             self._lock.close()
 
 
+def recording_lock(path: Path) -> AbstractContextManager[object]:
+    """The one lock that everything which changes a recording takes."""
+    return locked(path.with_name(f".{path.name}.lock"), path)
+
+
 def settle(path: Path) -> None:
     """Join what an interrupted writer left, so that a reader sees every saved episode."""
     if parts.pending(path):
@@ -171,7 +176,7 @@ def settle(path: Path) -> None:
 
 @contextmanager
 def settled_and_locked(path: Path) -> Iterator[None]:
-    with locked(path.with_name(f".{path.name}.lock"), path):
+    with recording_lock(path):
         if parts.pending(path):
             parts.join(path)
         yield
