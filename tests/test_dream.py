@@ -69,7 +69,11 @@ def test_the_fast_dream_equals_the_plain_one(n_gaussians, layers, temperature):
         for dream in plain, fast:
             dream.reset(starts, np.random.default_rng(0), copies)
         for actions in torch.randn(6, copies, 5, 1):
-            found = [(*dream.step(actions), dream.state.h) for dream in (plain, fast)]
+            population = torch.randn(copies, 12, 2)
+            found = [
+                (*dream.step(actions), *dream.state, dream.steering(population)())
+                for dream in (plain, fast)
+            ]
             torch.testing.assert_close(*found, atol=1e-5, rtol=0)
             torch.testing.assert_close(*(step[2] for step in found), atol=0, rtol=1e-4)
 

@@ -73,6 +73,10 @@ class Dream:
             self.z = mixture.sample(temperature, normal, uniform)
         return self.z, reward, end_logit.sigmoid()
 
+    def steering(self, population: Tensor) -> Callable[[], Tensor]:
+        """For the outputs `[P, B, outputs]` of a controller for each copy, at any moment."""
+        return lambda: controller_outputs(population, self.z, self.state.h)
+
     def noise(self, shape: Sequence[int]) -> Tensor:
         """The next standard deviates, `[B, Z]`."""
         normal = self._shared(self._rng.standard_normal(shape, np.float32))
@@ -110,13 +114,14 @@ def dream_returns(
 ) -> Tensor:
     """Imagined return of each controller from each start, `[P, B]`."""
     # Every controller meets the same starts and the same noise, so ranks reflect skill, not luck.
-    drift = dream.reset(starts, rng, len(population)).new_zeros(len(starts.z), codec.n_outputs)
+    dream.reset(starts, rng, len(population))
+    drift = np.zeros((len(starts.z), codec.n_outputs), np.float32)
+    outputs = dream.steering(population)
 
     def act(_: int) -> Tensor:
-        fresh = torch.from_numpy(rng.standard_normal(drift.shape, np.float32)).to(drift.device)
-        drift.mul_(NOISE_MEMORY).add_(NOISE_STEP * fresh)
-        outputs = controller_outputs(population, dream.z, dream.state.h)
-        return codec.actions(outputs, trial.action_noise * drift)
+        drift[:] = NOISE_MEMORY * drift + NOISE_STEP * rng.standard_normal(drift.shape, np.float32)
+        noise = torch.from_numpy(trial.action_noise * drift).to(population.device)
+        return codec.actions(outputs(), noise)
 
     return _returns(dream, act, trial)
 
@@ -131,16 +136,15 @@ def plan_returns(
 
 
 def _returns(dream: Dream, act: Callable[[int], Tensor], trial: Trial) -> Tensor:
-    alive, rewards = dream.z.new_ones(dream.z.shape[:2]), []
-    for t in range(trial.horizon):
-        _, reward, ended = dream.step(act(t))
-        reward = reward.clamp(*trial.reward_range) if trial.reward_range else reward
-        rewards.append(alive * reward)
-        alive = alive * (1 - ended)
-    rewards += [alive * reward] * trial.tail
+    steps = [dream.step(act(t))[1:] for t in range(trial.horizon)]
+    rewards, ended = map(torch.stack, zip(*steps, strict=True))
+    rewards = rewards.clamp(*trial.reward_range) if trial.reward_range else rewards
+    alive = (1 - ended).cumprod(0)
+    tail = (alive[-1] * rewards[-1]).expand(trial.tail, -1, -1)
+    rewards = torch.cat([rewards[:1], rewards[1:] * alive[:-1], tail])
     if trial.cap is None:
-        return torch.stack(rewards).sum(0)
-    windows = torch.stack(rewards).split(trial.cap_window)
+        return rewards.sum(0)
+    windows = rewards.split(trial.cap_window)
     return torch.stack([part.sum(0).clamp(max=trial.cap * len(part)) for part in windows]).sum(0)
 
 

@@ -33,18 +33,18 @@ def patch_networks(
         nn.ReLU(),
         nn.Flatten(),
         nn.Linear(count * features, WIDTH),
-        nn.ReLU(),
+        nn.ReLU(inplace=True),
         nn.Linear(WIDTH, WIDTH),
-        nn.ReLU(),
+        nn.ReLU(inplace=True),
         nn.Linear(WIDTH, 2 * latent_dim),
     )
     decoder = nn.Sequential(
         nn.Linear(latent_dim, WIDTH),
-        nn.ReLU(),
+        nn.ReLU(inplace=True),
         nn.Linear(WIDTH, WIDTH),
-        nn.ReLU(),
+        nn.ReLU(inplace=True),
         nn.Linear(WIDTH, count * features),
-        nn.ReLU(),
+        nn.ReLU(inplace=True),
         nn.Unflatten(1, (count, features)),
         nn.Linear(features, pixels),
     )
@@ -54,12 +54,15 @@ def patch_networks(
 def patch_error(decoder: nn.Sequential, z: Tensor, patches: Tensor) -> Tensor:
     """The summed squared error `[B]`, without ever painting the frames.
 
-    The last layer is linear, so with features f: |f W - x|^2 = f . (f W W' - 2 x W') + |x|^2.
+    The last layer is linear, so with features f:
+    |f W + b - x|^2 = f . (f W W' + 2 b W' - 2 x W') + b . (b - 2 x) + |x|^2.
     """
     *layers, last = decoder
     for layer in layers:
         z = layer(z)
-    features = nn.functional.pad(z, (0, 1), value=1.0)
-    paints = torch.cat([last.get_parameter("weight"), last.get_parameter("bias")[:, None]], 1)
-    cross = features * (features @ (paints.T @ paints) - 2 * (patches @ paints))
-    return cross.sum((1, 2)) + torch.linalg.vector_norm(patches, dim=2).square().sum(1)
+    paints, bias = last.get_parameter("weight"), last.get_parameter("bias")
+    cross = torch.addmm(2 * bias @ paints, patches.flatten(0, 1), -2 * paints)
+    cross.addmm_(z.flatten(0, 1), paints.T @ paints)
+    error = torch.linalg.vecdot(z.flatten(1), cross.view(len(z), -1))
+    error = error + (patches.shape[1] * bias - 2 * patches.sum(1)) @ bias
+    return error + torch.linalg.vector_norm(patches, dim=2).square().sum(1)

@@ -137,7 +137,7 @@ class Recording:
                 raise layout.LayoutError("has counters past the limit of 16 MiB")
             return dict(json.loads(layout.dataset(self.file, "counters", size)[:size].tobytes()))
 
-    @property
+    @cached_property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of a state as V takes it: grey frames get a channel axis."""
         shape = self.header.state_shape
