@@ -1,5 +1,6 @@
 """OpenSpiel's two-player board games: their rules for a search, and as an environment."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar
@@ -64,16 +65,24 @@ class Rules:
 
     def look(self, states: Sequence[Any]) -> dict[str, np.ndarray]:
         """Each state as its mover sees it. After the last move, the other player looks."""
-        boards, movers, legal = [], [], np.zeros((len(states), self.choices), np.int8)
-        for row, state in zip(legal, states, strict=True):
+        # An array takes lists of numbers several times as fast as NumPy does.
+        boards, movers, moves, counts = array("f"), [], list[int](), []
+        for state in states:
             mover = state.current_player()
             if mover < 0:
                 mover = 1 - state.full_history()[-1].player
-            boards.append(state.observation_tensor(mover))
-            movers.append([mover])
-            row[state.legal_actions()] = 1
-        shaped = np.array(boards, np.float32).reshape(-1, *self.shape)
-        return {"board": shaped, "to_play": np.array(movers, np.int8), "action_mask": legal}
+            boards.fromlist(state.observation_tensor(mover))
+            movers.append(mover)
+            moves += (allowed := state.legal_actions())
+            counts.append(len(allowed))
+        legal = np.zeros((len(states), self.choices), np.int8)
+        legal[np.arange(len(states)).repeat(counts), moves] = 1
+        shaped = np.frombuffer(boards, np.float32).reshape(-1, *self.shape)
+        return {
+            "board": shaped,
+            "to_play": np.array(movers, np.int8)[:, None],
+            "action_mask": legal,
+        }
 
     def after(self, state: Any, move: int) -> tuple[Any, float, int]:
         """A new state, the mover's reward, and -1 if the turn has passed or else 1."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from worldmodels.config.schema import Search
-from worldmodels.learners.planning.tree import Positions, Trees
+from worldmodels.learners.planning.tree import Nodes, Positions, Trees, softmax
 
 # The positions after one action `[B]` in each of some states `[B, ...]`.
 Step = Callable[[np.ndarray, np.ndarray], Positions]
@@ -29,70 +29,59 @@ def search(
 ) -> Found:
     """With a generator for each tree, it explores. No tree affects another."""
     trees = Trees(roots, settings.simulations)
-    rule = (_Gumbel if settings.kind == "gumbel" else _Puct)(trees, settings, rngs)
-    everyone = np.arange(trees.count)
-    parents, last_actions = np.empty((2, trees.count), int)
-    rule.update(everyone)
+    rule = (_Gumbel if settings.kind == "gumbel" else _Puct)(trees, roots, settings, rngs)
+    changed, ranges = trees.rows[0], trees.ranges()
     for simulation in range(settings.simulations):
-        ranges, path = trees.ranges()[:, None], []
-        going, rows, actions = everyone, everyone, rule.at_roots(simulation, ranges)
-        while True:
-            path.append((going, rows, actions))
-            parents[going], last_actions[going] = rows, actions
-            rows = trees.children[rows, actions]
-            known = rows >= 0
-            going, rows = going[known], rows[known]
-            if not len(going):
-                break
-            actions = rule.inside(rows, ranges[going])
-        new = trees.add(step(trees.states[parents], last_actions))
-        trees.children[parents, last_actions] = new
-        rule.update(np.concatenate([trees.back_up(path), new]))
-    actions, policies = rule.decide(trees.ranges()[:, None])
-    values = (policies * trees.completed(everyone)).sum(1)
-    return Found(actions, policies.astype(np.float32), values, trees.visits[everyone].astype(int))
+        nodes = trees.nodes(changed)
+        trees.favour(changed, rule.choose(nodes, ranges[changed % trees.count], simulation))
+        path = trees.descend()
+        leaves = np.maximum.reduce(path)
+        changed = trees.grow(path, leaves, step(trees.states[leaves], trees.favourites[leaves]))
+        before, ranges = ranges, trees.ranges()
+        if len(stretched := (before != ranges).nonzero()[0]):
+            # A node with no children has one q for all actions, so its choice stays.
+            others = trees.rows[1 : simulation + 1, stretched].ravel()
+            changed = np.concatenate([changed, others[trees.passes[others] > 1]])
+    nodes = trees.nodes(trees.rows[0])
+    actions, policies = rule.decide(nodes, ranges)
+    values, visits = (policies * nodes.q).sum(0), nodes.visits.T.astype(int)
+    return Found(actions, policies.T.astype(np.float32, order="C"), values, visits)
 
 
 class _Gumbel:
     """Sequential halving at the root. Below it, visits follow the improved policy,
     softmax(logits + (50 + most visits) * value_scale * q / range)."""
 
-    def __init__(self, trees: Trees, settings: Search, rngs: Sequence[np.random.Generator]) -> None:
-        self._trees, self._scale, self._roots = trees, settings.value_scale, slice(trees.count)
-        # What the choice at a node needs, kept up to date so that going down is cheap.
-        self._gains, self._shares = np.zeros((2, *trees.q.shape))
-        self._leanings = trees.logits[self._roots].copy()
+    def __init__(
+        self, trees: Trees, roots: Positions, settings: Search, rngs: Sequence[np.random.Generator]
+    ) -> None:
+        self._scale, self._roots = settings.value_scale, slice(trees.count)
+        count, choices = roots.logits.shape
+        self._noise = np.zeros((choices, count))
         if rngs:
-            self._leanings += [rng.gumbel(size=trees.q.shape[1]) for rng in rngs]
-        widths = np.minimum((self._leanings > -np.inf).sum(1), settings.considered).tolist()
-        self._turns = np.array([halving(width, settings.simulations) for width in widths])
+            self._noise.T[:] = [rng.gumbel(size=choices) for rng in rngs]
+        widths = np.minimum((roots.logits > -np.inf).sum(1), settings.considered).tolist()
+        self._turns = np.array([halving(width, settings.simulations) for width in widths]).T
 
-    def update(self, rows: np.ndarray) -> None:
-        trees = self._trees
-        visits, q = trees.visits[rows], trees.completed(rows)
-        best = np.where(trees.priors[rows] > 0, q, -np.inf).max(1, keepdims=True)
-        weight = (VISIT_OFFSET + visits.max(1, keepdims=True)) * self._scale
-        self._gains[rows] = weight * np.minimum(q - best, 0)
-        shares = visits / trees.passes[rows, None]
-        self._shares[rows] = np.where(trees.priors[rows] > 0, shares, np.inf)
+    def _improved(self, nodes: Nodes, ranges: np.ndarray) -> np.ndarray:
+        weight = (VISIT_OFFSET + np.maximum.reduce(nodes.visits)) * (self._scale / ranges)
+        return nodes.logits + weight * nodes.q
 
-    def at_roots(self, simulation: int, ranges: np.ndarray) -> np.ndarray:
-        return self._best_with(self._turns[:, simulation, None], ranges)
+    def _at_roots(self, nodes: Nodes, logits: np.ndarray, visits: np.ndarray) -> np.ndarray:
+        due = nodes.visits[:, self._roots] == visits
+        return np.where(due, logits[:, self._roots] + self._noise, -np.inf)
 
-    def _best_with(self, visits: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-        scores = self._leanings + self._gains[self._roots] / ranges
-        return np.where(self._trees.visits[self._roots] == visits, scores, -np.inf).argmax(1)
+    def choose(self, nodes: Nodes, ranges: np.ndarray, simulation: int) -> np.ndarray:
+        """For nodes that begin with the roots."""
+        logits = self._improved(nodes, ranges)
+        # These sum to more than 0, so an illegal action's 0 is never the largest.
+        scores = softmax(logits) - nodes.visits / nodes.passes
+        scores[:, self._roots] = self._at_roots(nodes, logits, self._turns[simulation])
+        return scores.argmax(0)
 
-    def _improved(self, rows: np.ndarray | slice, ranges: np.ndarray) -> np.ndarray:
-        odds = np.exp(self._trees.logits[rows] + self._gains[rows] / ranges)
-        return odds / np.einsum("ra->r", odds)[:, None]
-
-    def inside(self, rows: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-        return (self._improved(rows, ranges) - self._shares[rows]).argmax(1)
-
-    def decide(self, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        most = self._trees.visits[self._roots].max(1, keepdims=True)
-        return self._best_with(most, ranges), self._improved(self._roots, ranges)
+    def decide(self, roots: Nodes, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        logits = self._improved(roots, ranges)
+        return self._at_roots(roots, logits, roots.visits.max(0)).argmax(0), softmax(logits)
 
 
 @cache
@@ -111,30 +100,24 @@ def halving(width: int, simulations: int) -> tuple[int, ...]:
 class _Puct:
     """At every node, the largest q / range + c * prior * sqrt(passes) / (1 + visits)."""
 
-    def __init__(self, trees: Trees, settings: Search, rngs: Sequence[np.random.Generator]) -> None:
-        self._trees, self._rngs, self._roots = trees, rngs, np.arange(trees.count)
-        self._q, self._bonuses = np.zeros((2, *trees.q.shape))
-        for priors, rng in zip(trees.priors, rngs, strict=False):
-            noise = rng.dirichlet(np.full(np.count_nonzero(priors), settings.dirichlet))
-            priors[priors > 0] += settings.noise * (noise - priors[priors > 0])
+    def __init__(
+        self, trees: Trees, roots: Positions, settings: Search, rngs: Sequence[np.random.Generator]
+    ) -> None:
+        self._rngs = rngs
+        for priors, legal, rng in zip(trees.priors, roots.logits > -np.inf, rngs, strict=False):
+            noise = rng.dirichlet(np.full(np.count_nonzero(legal), settings.dirichlet))
+            priors[legal] += settings.noise * (noise - priors[legal])
 
-    def update(self, rows: np.ndarray) -> None:
-        trees, passes = self._trees, self._trees.passes[rows, None]
-        weight = np.sqrt(passes) * (PUCT_START + np.log((passes + PUCT_BASE + 1) / PUCT_BASE))
-        bonuses = weight * trees.priors[rows] / (1 + trees.visits[rows])
-        self._bonuses[rows] = np.where(trees.logits[rows] > -np.inf, bonuses, -np.inf)
-        self._q[rows] = trees.completed(rows)
+    def choose(self, nodes: Nodes, ranges: np.ndarray, simulation: int) -> np.ndarray:
+        passes = nodes.passes
+        weight = np.sqrt(passes) * (PUCT_START + np.log((passes + (PUCT_BASE + 1)) / PUCT_BASE))
+        scores = nodes.q / ranges + weight * nodes.priors / (1 + nodes.visits)
+        return np.where(nodes.logits > -np.inf, scores, -np.inf).argmax(0)
 
-    def at_roots(self, simulation: int, ranges: np.ndarray) -> np.ndarray:
-        return self.inside(self._roots, ranges)
-
-    def inside(self, rows: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-        return (self._q[rows] / ranges + self._bonuses[rows]).argmax(1)
-
-    def decide(self, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        visits, priors = self._trees.visits[self._roots], self._trees.priors[self._roots]
-        policies = visits / visits.sum(1, keepdims=True) if visits.any() else priors
+    def decide(self, roots: Nodes, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        visits, priors = roots.visits, roots.priors * (roots.logits > -np.inf)
+        policies = visits / visits.sum(0) if visits.any() else priors
         if not self._rngs:
-            return (visits + priors / 2).argmax(1), policies
-        drawn = [rng.choice(len(p), p=p) for rng, p in zip(self._rngs, policies, strict=True)]
+            return (visits + priors / 2).argmax(0), policies
+        drawn = [rng.choice(len(p), p=p) for rng, p in zip(self._rngs, policies.T, strict=True)]
         return np.array(drawn), policies

@@ -10,7 +10,9 @@ import numpy as np
 
 # Values closer than this are not stretched to fill the scale: their differences are noise.
 SMALLEST_RANGE = 0.01
-LOWEST_LOGIT = -500.0  # its exponential is still above zero
+SMALLEST_PRIOR = 1e-200
+# The row of a child that does not exist yet. It leads to itself, and passes a return on unchanged.
+NOWHERE = -1
 
 
 class Positions(NamedTuple):
@@ -23,62 +25,102 @@ class Positions(NamedTuple):
     discounts: np.ndarray  # [B], negative if another player now moves, 0 at the end
 
 
+class Nodes(NamedTuple):
+    """Some rows. Actions come first, since NumPy is slow to reduce a short last axis."""
+
+    logits: np.ndarray  # [A, rows]
+    priors: np.ndarray  # [A, rows]
+    visits: np.ndarray  # [A, rows]
+    q: np.ndarray  # [A, rows]
+    passes: np.ndarray  # [rows], simulations that reached the node
+
+
 class Trees:
+    """Each node holds the action that it would try next, so going down only follows rows."""
+
     def __init__(self, roots: Positions, simulations: int) -> None:
-        self.count, choices = roots.logits.shape
-        rows = self.count * (simulations + 1)
+        self.count, self._choices = roots.logits.shape
+        rows = self.count * (simulations + 1) + 1
         self.states = np.empty((rows, *roots.states.shape[1:]), roots.states.dtype)
-        self.logits, self.priors, self.visits, self.q = np.zeros((4, rows, choices))
-        self.children = np.full((rows, choices), -1)
-        self.estimates, self.totals, self.rewards, self.discounts = np.zeros((4, rows))
-        self.passes = np.zeros(rows)  # simulations that reached a node
+        self._edges = np.zeros((rows, 4, self._choices))  # the first four of `Nodes`
+        self.priors = self._edges[:, 1]
+        self._children = np.full(rows * self._choices, NOWHERE)
+        self.favourites, self._next = np.zeros(rows, int), np.full(rows, NOWHERE)
+        self._places = np.zeros(rows, int)  # of each node's visits, among its parent's edges
+        self._estimates, self._totals, self._rewards = np.zeros((3, rows))
+        self._discounts, self.passes = np.ones((2, rows))
         # The q of the action that leads to each node. At a root, the model's value.
         self._worths = np.zeros(rows)
         self._worths[: self.count] = roots.values
-        self.size = 0
-        self.add(roots)
+        self.rows, self.size = np.arange(rows - 1).reshape(-1, self.count), 0
+        self._add(roots)
 
-    def add(self, found: Positions) -> np.ndarray:
-        """One new node in each tree. Returns their rows."""
+    def _add(self, found: Positions) -> slice:
         rows = slice(self.size, self.size + self.count)
-        logits = found.logits - found.logits.max(1, keepdims=True)
-        logits = np.where(logits > -np.inf, np.maximum(logits, LOWEST_LOGIT), logits)
-        odds = np.exp(logits, dtype=float)
-        self.logits[rows], self.priors[rows] = logits, odds / odds.sum(1, keepdims=True)
-        self.states[rows], self.passes[rows] = found.states, 1
-        self.estimates[rows] = self.totals[rows] = found.values
-        self.rewards[rows], self.discounts[rows] = found.rewards, found.discounts
-        self.size += self.count
-        return np.arange(rows.start, rows.stop)
-
-    def back_up(self, path: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> np.ndarray:
-        """Count the newest nodes' values along a path of (trees, rows, actions), one for each
-        depth. Returns the rows on it."""
-        returns, gains = self.estimates[self.size - self.count : self.size].copy(), []
-        below = [self.children[rows, actions] for _, rows, actions in path]
-        for (trees, _, _), child in zip(path[::-1], below[::-1], strict=True):
-            gains.append(self.rewards[child] + self.discounts[child] * returns[trees])
-            returns[trees] = gains[-1]
-        rows, actions = (np.concatenate([level[i] for level in path]) for i in (1, 2))
-        child = np.concatenate(below)
-        self.totals[rows] += np.concatenate(gains[::-1])
-        self.passes[rows] += 1
-        self.visits[rows, actions] += 1
-        means = self.totals[child] / self.passes[child]
-        self._worths[child] = self.rewards[child] + self.discounts[child] * means
-        self.q[rows, actions] = self._worths[child]
+        logits = found.logits.T.astype(float, order="C")
+        self._edges[rows, 0], self.priors[rows] = found.logits, softmax(logits).T + SMALLEST_PRIOR
+        self.states[rows] = found.states
+        self._estimates[rows] = self._totals[rows] = found.values
+        self._rewards[rows], self._discounts[rows] = found.rewards, found.discounts
+        self.size = rows.stop
         return rows
+
+    def favour(self, rows: np.ndarray, actions: np.ndarray) -> None:
+        self.favourites[rows] = actions
+        self._next[rows] = self._children[rows * self._choices + actions]
+
+    def descend(self) -> np.ndarray:
+        """The rows from each root to a node whose favourite is untried, then NOWHERE:
+        `[depth, B]`. A child's row is larger than its parent's."""
+        path, ended = [self.rows[0]], np.full(self.count, NOWHERE).tobytes()
+        while (rows := self._next[path[-1]]).tobytes() != ended:
+            path.append(rows)
+        return np.array(path)
+
+    def grow(self, path: np.ndarray, leaves: np.ndarray, found: Positions) -> np.ndarray:
+        """Add the leaves' children, and count their values along the path. Returns the rows that
+        have changed, roots first."""
+        new, actions = self._add(found), self.favourites[leaves]
+        newest = self._children[leaves * self._choices + actions] = self.rows.ravel()[new]
+        self._places[new] = (4 * leaves + 2) * self._choices + actions
+        gains = [self._rewards[new] + self._discounts[new] * self._estimates[new]]
+        upwards = path[:0:-1]
+        for reward, discount in zip(self._rewards[upwards], self._discounts[upwards], strict=True):
+            gains.append(reward + discount * gains[-1])
+        real = path != NOWHERE
+        rows = path[real]
+        self._totals[rows] += np.array(gains[::-1])[real]
+        self.passes[rows] += 1
+
+        changed = np.concatenate([rows, newest])
+        below, edges = changed[self.count :], self._edges.ravel()
+        places, passes = self._places[below], self.passes[below]
+        worths = self._rewards[below] + self._discounts[below] * (self._totals[below] / passes)
+        edges[places] = passes
+        edges[places + self._choices] = self._worths[below] = worths
+        return changed
 
     def ranges(self) -> np.ndarray:
         """The distance from each tree's lowest value to its highest, `[B]`."""
         worths = self._worths[: self.size].reshape(-1, self.count)
-        return np.maximum(worths.max(0) - worths.min(0), SMALLEST_RANGE)
+        return np.maximum(_most(worths) - np.minimum.reduce(worths), SMALLEST_RANGE)
 
-    def completed(self, rows: np.ndarray) -> np.ndarray:
-        """q `[rows, A]`. An untried action gets a blend of the model's value for the node and the
-        prior's mean over the tried actions."""
-        tried, q, passes = self.visits[rows] > 0, self.q[rows], self.passes[rows]
-        weights = self.priors[rows] * tried
-        mean = np.einsum("ra,ra->r", weights, q) / (np.einsum("ra->r", weights) + 1e-300)
-        blend = (self.estimates[rows] + (passes - 1) * mean) / passes
-        return np.where(tried, q, blend[:, None])
+    def nodes(self, rows: np.ndarray) -> Nodes:
+        """The q of an untried action is a blend of the model's value for the node and the prior's
+        mean over the tried actions."""
+        logits, priors, visits, q = self._edges.take(rows, 0).transpose(1, 2, 0).copy()
+        tried, passes = np.minimum(visits, 1), self.passes[rows]
+        weights = priors * tried
+        mean = _total(weights * q) / (_total(weights) + 1e-300)
+        q += (1 - tried) * ((self._estimates[rows] + (passes - 1) * mean) / passes)
+        return Nodes(logits, priors, visits, q, passes)
+
+
+_most, _total = np.maximum.reduce, np.add.reduce
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Over the first axis."""
+    odds = np.exp(logits - _most(logits))
+    odds /= _total(odds)
+    return odds
