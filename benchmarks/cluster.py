@@ -7,7 +7,6 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -38,8 +37,7 @@ def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], ob
         dream = DreamFitness(
             run, run.load("memory"), _starts(run, [file], run.load("vae"), mind.memory)
         )
-    search, one_each = Search(2 * es.components + 2, 0.1, es.popsize, 0), {"n_episodes": 1}
-    config = run.config.model_copy(update={"es_training": es.model_copy(update=one_each)})
+    search = Search(2 * es.components + 2, 0.1, es.popsize, 0)
 
     def generations() -> None:
         for _ in range(30):
@@ -52,7 +50,7 @@ def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], ob
             for batch in play(run.workers, request):
                 writer.add(batch)
 
-    real = real_fitness(replace(run, config=config), agent)
+    real = real_fitness(run, agent, 1)
     real(population[:8], 0)  # the worker loads torch
     return {
         "real evolution, 8 episodes": (3, lambda: real(population, 1)),

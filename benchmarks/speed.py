@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -59,10 +58,9 @@ def compared(what: str, ours: float, name: str, theirs: float) -> Figures:
 
 def evolution(run: RunFolder, mind: Mind) -> Figures:
     """All candidates are the trained controller, so that both ways drive whole laps."""
-    es = run.config.es_training.model_copy(update={"n_episodes": TRACKS})
-    run = replace(run, config=run.config.model_copy(update={"es_training": es}))
+    es = run.config.es_training
     population = mind.controller.repeat(es.popsize, 1, 1).numpy()
-    fitness = real_fitness(run, run.best_agent())
+    fitness = real_fitness(run, run.best_agent(), TRACKS)
     fitness(population[:3], 0)
     began = time.perf_counter()
     fitness(population, 1)

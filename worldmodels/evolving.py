@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from worldmodels import seeding
-from worldmodels.config.schema import at_round
+from worldmodels.config.schema import EsTraining, at_round
 from worldmodels.errors import WorldModelsError
 from worldmodels.evolution import Search, Subspace
 from worldmodels.fitness import REVIEW_EVERY, Fitness
@@ -19,9 +19,14 @@ SAVE_EVERY_SECONDS = 2
 
 
 def evolve(
-    run: RunFolder, state: Weights, space: Subspace, fitness: Fitness, section: str = "es_training"
+    run: RunFolder,
+    settings: EsTraining,
+    state: Weights,
+    space: Subspace,
+    fitness: Fitness,
+    section: str = "es_training",
 ) -> np.ndarray:
-    settings, done = run.config.es_training, len(state.arrays["fitness"])
+    done = len(state.arrays["fitness"])
     generations = at_round(settings.epochs, run.round)
     if done > generations:
         raise WorldModelsError(

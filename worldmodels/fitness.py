@@ -127,8 +127,8 @@ def shortfall_shares(returns: np.ndarray) -> np.ndarray:
     )
 
 
-def real_fitness(run: RunFolder, agent: Weights) -> Fitness:
-    each = run.config.es_training.n_episodes
+def real_fitness(run: RunFolder, agent: Weights, each: int) -> Fitness:
+    """The mean of `each` episodes."""
 
     def fitness(population: np.ndarray, generation: int) -> np.ndarray:
         # Every candidate plays the same episodes, which are new in each generation.

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from worldmodels.errors import WorldModelsError
-from worldmodels.play import task_of
 from worldmodels.plots.canvas import save_figure
 from worldmodels.plots.learning_curve import learning_curve
 from worldmodels.progress import log
@@ -21,6 +20,7 @@ from worldmodels.stages.train_vae import train_vae
 from worldmodels.stages.write_report import write_report
 from worldmodels.store.atomic import write_bytes
 from worldmodels.store.metrics import read_rows
+from worldmodels.validation import check_exam
 
 
 def check_changes(run: RunFolder) -> None:
@@ -28,8 +28,7 @@ def check_changes(run: RunFolder) -> None:
     rounds = run.config.run.rounds
     if run.config.finish.epochs and not run.config.general.game_name:
         raise WorldModelsError("A finish needs a simulator: set finish.epochs = 0.")
-    if run.config.run.eval_kwargs:
-        task_of(run.exam_env)  # a mistake there should not wait for the first validation
+    check_exam(run)
     if rounds < run.round and "run.rounds" in run.changes:
         raise run.refusal("run.rounds", f"this run has reached round {run.round}")
     if "general.seed" in run.changes and run.rollouts.exists():

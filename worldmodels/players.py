@@ -33,8 +33,9 @@ def load_player(agent: Weights) -> Player:
     return import_module(f"worldmodels.learners.{learner}.player").load(agent)
 
 
-def check_agent_fits(agent: Weights, task: Task) -> None:
-    """A world model must see as it was trained to. Other agents can take their own look."""
+def check_agent_fits(agent: Weights, task: Task) -> Task:
+    """A world model must see as it was trained to. Other agents can take their own look.
+    Returns the agent's own task."""
     player = load_player(agent)
     own, keys = player.task, ["action_repeat"]
     if isinstance(player, Mind) or own.rendered > task.rendered or own.env_id != task.env_id:
@@ -49,6 +50,7 @@ def check_agent_fits(agent: Weights, task: Task) -> None:
         raise WorldModelsError(
             f"{agent.origin} gives {own.action_space}, but {task.env_id} takes {task.action_space}."
         )
+    return own
 
 
 class Agent:

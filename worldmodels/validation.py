@@ -6,11 +6,17 @@ import numpy as np
 
 from worldmodels import seeding
 from worldmodels.episode import Episode
-from worldmodels.play import Play, play
+from worldmodels.play import Play, play, task_of
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
 from worldmodels.store import weights
 from worldmodels.store.weights import Weights
+
+
+def check_exam(run: RunFolder) -> None:
+    """A mistake in `run.eval_kwargs` should not wait for the first validation."""
+    if run.config.run.eval_kwargs:
+        task_of(run.exam_env)
 
 
 def keep_if_best(run: RunFolder, agent: Weights, count: int) -> tuple[list[Episode], float]:

@@ -20,6 +20,7 @@ from worldmodels.run_folder import RUN_FILE, RunFolder
 from worldmodels.store.recording import PathLike
 from worldmodels.store.weights import Weights
 from worldmodels.threads import torch_threads
+from worldmodels.validation import check_exam
 
 DEFAULT_PRESETS = {
     "c51": "cartpole-c51",
@@ -94,8 +95,7 @@ def _train(folder: RunFolder, warm_start: Sequence[Path], pipe: Path | None) -> 
         raise WorldModelsError(
             "With learning.episodes = 0 nobody plays, so the limit must be 0, or add --ingest."
         )
-    if folder.config.run.eval_kwargs:
-        task_of(folder.exam_env)  # a mistake there should not wait for the first validation
+    check_exam(folder)
     with torch_threads(folder.config.learning.threads):
         session = Session(folder, learner, saved)
         experience = Experience(folder, general, task, learner.menu)

@@ -10,11 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from worldmodels import seeding
+from worldmodels.collecting import collecting
 from worldmodels.config.schema import General
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.fitting import check_episode, check_recording, read_episode
-from worldmodels.play import Play, play
+from worldmodels.play import play
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.pipe import PipeReader
@@ -110,17 +111,8 @@ class Experience:
 
     def play(self, agent: Weights, count: int) -> list[Episode]:
         config = self._run.config
-        request = Play(
-            self._general,
-            agent,
-            self._seeds(count),
-            fast=self._general.fast,
-            exploring=True,
-            stall_limit=config.recording.stall_limit,
-            reset_options=config.recording.reset_options,
-            keep_states=True,
-            batch=config.learning.episodes_per_job,
-        )
+        request = collecting(config, self._general, agent, exploring=True)
+        request = replace(request, seeds=self._seeds(count), batch=config.learning.episodes_per_job)
         return self._accept([e for batch in play(self._run.workers, request) for e in batch])
 
     def ingest(self, wait: float) -> list[Episode]:

@@ -1,7 +1,5 @@
 """After the last round, a short search around the best controller, in the real environment."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from worldmodels import checkpoints, seeding
@@ -45,12 +43,12 @@ def finish(run: RunFolder) -> None:
         space = Subspace.principal(space.base, _inputs(run, agent(space.base)), settings.components)
     own = settings.model_dump() | {"epochs": (settings.epochs,), "ckpt_path": STATE_FILE}
     es = run.config.es_training.model_copy(update=own | {"world": "real", "l2_decay": 0.0})
-    real = replace(run, config=run.config.model_copy(update={"es_training": es}))
-    found = evolve(real, state, space, real_fitness(real, agent(space.base)), "finish")
+    fitness = real_fitness(run, agent(space.base), settings.n_episodes)
+    found = evolve(run, es, state, space, fitness, "finish")
     row: dict[str, object] = {"round": run.round, "job": job, "world": "real", "dream_score": None}
     row["finish"] = 1
     row["env_steps"] = rounds[-1].get("env_steps") if rounds else None
-    run.log_rows("rounds", [row | validate(real, agent(found), None)], key=["job"])
+    run.log_rows("rounds", [row | validate(run, agent(found), None)], key=["job"])
 
 
 def _inputs(run: RunFolder, agent: Weights) -> np.ndarray:

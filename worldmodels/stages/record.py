@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from worldmodels import seeding
-from worldmodels.config.schema import at_round
+from worldmodels.collecting import collecting, episodes_wanted, may_be_fast
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.finding import find_player
 from worldmodels.inspection import CONSTANT_WARNING, is_constant
-from worldmodels.play import Play, play, task_of
-from worldmodels.players import check_agent_fits, load_player
+from worldmodels.play import play, task_of
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.recording import Recording
@@ -35,14 +34,7 @@ def record(
     starts_round = run.evolved and output.resolve() == run.rollouts.resolve()
     round_ = run.round + starts_round
     player = _player(run, agent)
-    fast = general.fast
-    if isinstance(player, Weights):
-        check_agent_fits(player, task)
-        # A fast simulator draws for one way of seeing only.
-        fast = fast and load_player(player).task.sees_like(task)
-    wanted = at_round(settings.episodes, round_) if episodes is None else episodes
-    if wanted < 0:
-        raise WorldModelsError(f"The number of episodes must be 0 or more, not {wanted}.")
+    fast, wanted = may_be_fast(general, player, task), episodes_wanted(run.config, episodes, round_)
 
     meta = {"env": task.model_dump(mode="json"), "config": settings.model_dump(mode="json")}
     with EpisodeWriter(
@@ -60,18 +52,9 @@ def record(
             done = min(writer.rounds.count(round_), wanted)
         else:
             done = len(writer) - writer.plan(wanted)
-        request = Play(
-            general,
-            player,
-            # By the episode's place in the file, so that adding to a file never repeats one.
-            seeding.episode_seeds(seeding.TRAINING_SEEDS, len(writer), wanted - done, run.seed),
-            fast=fast,
-            noise=settings.noise,
-            hold=settings.hold,
-            stall_limit=settings.stall_limit,
-            reset_options=settings.reset_options,
-            keep_states=True,
-        )
+        # By the episode's place in the file, so that adding to a file never repeats one.
+        seeds = seeding.episode_seeds(seeding.TRAINING_SEEDS, len(writer), wanted - done, run.seed)
+        request = replace(collecting(run.config, general, player), seeds=seeds, fast=fast)
         with bar("record", wanted, "episodes", done) as progress:
             waiting: list[Episode] = []
             for batch in play(run.workers, request):

@@ -71,8 +71,9 @@ def train_es(
     if settings.world == "dream" and starts is not None and dream is not None:
         fitness: Fitness = PlanFitness(run, memory, codec, starts) if settings.plans else dream
     else:
-        fitness = real_fitness(run, checkpoints.bundle(vae, memory, controller(space.base)))
-    result = controller(evolve(run, state, space, fitness))
+        agent = checkpoints.bundle(vae, memory, controller(space.base))
+        fitness = real_fitness(run, agent, settings.n_episodes)
+    result = controller(evolve(run, settings, state, space, fitness))
     weights.save(run.controller, result)
 
     score = None if dream is None else dream.expected_return(result.arrays["weights"])
