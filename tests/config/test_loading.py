@@ -136,8 +136,9 @@ def test_a_presets_patches_give_way_unless_they_are_asked_for(overrides):
         load_config("carracing", overrides | {"vae_training.patch_size": 8})
 
 
-@pytest.mark.parametrize("name", ["carracing", "takecover"])
-def test_a_run_keeps_the_version_of_the_preset_that_it_began_with(name):
-    for version in load_config(name), load_config(ROOT / "configs" / "earlier" / f"{name}.1.toml"):
+@pytest.mark.parametrize("file", sorted((ROOT / "configs" / "earlier").glob("*.toml")))
+def test_a_run_keeps_the_version_of_the_preset_that_it_began_with(file):
+    name, changed = file.name.partition(".")[0], {"run.eval_episodes": 7}
+    for version in load_config(name), load_config(file):
         RunFolder(Path("run"), version).save()
-        assert list(RunFolder.read(Path("run"), name, {"run.rounds": 20}).changes) == ["run.rounds"]
+        assert list(RunFolder.read(Path("run"), name, changed).changes) == list(changed)

@@ -49,6 +49,15 @@ def test_towers_infer_their_sizes_and_see_every_input(shape):
     assert (states["a"].grad.abs().sum(0) > 0).all()
 
 
+def test_a_board_window_gives_a_pattern_the_same_features_wherever_it_is():
+    towers = Towers([{"name": "a", "shape": (3, 6, 7), "kind": "float32"}], 1, 5, window=4)
+    boards = torch.zeros(2, 1, 3, 6, 7)
+    boards[0, ..., :4, :4] = boards[1, ..., 2:, 3:] = torch.rand(3, 4, 4)
+    found = towers({"a": boards}).view(2, 3, 4, 5)
+    torch.testing.assert_close(found[0, 0, 0], found[1, 2, 3])
+    assert not found[0].allclose(found[1]) and towers.width == 60
+
+
 def test_acting_stacks_frames_and_actions_as_training_does():
     states, actions = np.arange(1, 7)[:, None], np.array([2, 0, 1, 1, 2])
     buffer = ReplayBuffer(20, stack=3, past_actions=True, seed=0)

@@ -329,6 +329,7 @@ def test_mistakes_are_named():
         (lambda: worldmodels.play_game(None, c51), "does not play a board game"),
         (lambda: Bench(muzero__action_planes=True), "only its own turns"),
         (lambda: worldmodels.train_c51(overrides={"search.opening": 1}), "c51 does not use"),
+        (lambda: Bench(learning__board_window=3), "fits no view"),
         (lambda: worldmodels.play_game(), "wm train-alphazero"),
         (lambda: worldmodels.reanalyse(recording=c51 / "rollouts.h5"), "needs a MuZero agent"),
         (lambda: worldmodels.run("tiny", ingest="pipe"), "from a pipe"),

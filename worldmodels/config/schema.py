@@ -228,6 +228,7 @@ class Learning(_Section):
     weight_decay: Amount = 0.0
     hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=8)] = (128, 128)
     channels: Annotated[int, Field(ge=1, le=256), _Number] = 16
+    board_window: Annotated[int, Field(ge=0, le=7), _Number] = 0
     standardise: bool = False
     validate_every: Size = 2000
     validation_episodes: Count = 16

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from worldmodels import checkpoints
 from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
 from worldmodels.learners.acting import as_choices, menu_of
-from worldmodels.learners.towers import views_of
+from worldmodels.learners.towers import board_side, views_of
 from worldmodels.replay.training_buffer import TrainingBuffer
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.weights import Weights, prefixed
@@ -32,6 +33,13 @@ class Learner:
             "hidden": list(settings.hidden),
             "choices": len(self.menu),
         }
+        if window := settings.board_window:
+            if window > max(map(board_side, views_of(task))):
+                raise WorldModelsError(
+                    f"learning.board_window = {window} fits no view. It is for boards whose "
+                    "shorter side is 5 to 7, and at least the window. Set it to 0."
+                )
+            self.sizes["board_window"] = window
         self.networks = nn.ModuleDict()  # all are saved; "online" is trained, and plays
 
     def make_menu(self) -> np.ndarray:

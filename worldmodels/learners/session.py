@@ -50,10 +50,11 @@ class Session:
     def __init__(self, run: RunFolder, learner: Learner, saved: Weights | None) -> None:
         self._run, self._learner, self._saved = run, learner, saved
         if saved is not None and (sizes := saved.meta.get("model", {})) != learner.sizes:
-            key = next(key for key, value in learner.sizes.items() if sizes.get(key) != value)
+            new = learner.sizes
+            key = next(key for key in new | sizes if sizes.get(key) != new.get(key))
             raise WorldModelsError(
-                f"The network in {saved.origin} has {key} = {sizes.get(key)}, not "
-                f"{learner.sizes[key]}.\nKeep the old setting, or start a new run folder with -d."
+                f"The network in {saved.origin} has {key} = {sizes.get(key, 0)}, not "
+                f"{new.get(key, 0)}.\nKeep the old setting, or start a new run folder with -d."
             )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seeding.derive(run.seed, "network"))

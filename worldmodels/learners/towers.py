@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from worldmodels.task import CHANNELS, Task, is_image
 from worldmodels.views import View
 
-SMALLEST_IMAGE = 8  # a board that is smaller is cheaper, and no worse, as a plain vector
+SMALLEST_IMAGE = 8  # anything smaller is a board, which patches would blur
 REMEMBERED_BATCHES = 2000
 SMALLEST_VARIANCE = 1e-4
 
@@ -20,6 +20,12 @@ def views_of(task: Task) -> tuple[View, ...]:
     """A task with no named views has one, its state."""
     kind: Any = "uint8" if len(task.state_shape) == 3 else "float32"
     return task.views or (View(name="state", shape=task.state_shape, kind=kind),)
+
+
+def board_side(view: View) -> int:
+    """The shorter side of a view that is a board, or else 0."""
+    side = min(_as_image(view.shape)[:2]) if is_image(view.shape) else 0
+    return side if side < SMALLEST_IMAGE else 0
 
 
 def as_tensors(states: Any, device: torch.device | str = "cpu") -> dict[str, Tensor]:
@@ -50,23 +56,31 @@ class Standardiser(nn.Module):
 
 
 class Towers(nn.Module):
-    """A convolutional tower for each image, joined with the other views as vectors.
+    """A convolutional tower for each image, joined with the other views as vectors. With a
+    `window`, a board gets one convolution of that side.
 
     With `choices`, each frame is paired with the action that led to it: as a plane beside an image,
     and one-hot beside the other views.
     """
 
-    def __init__(self, views: Sequence[Any], stack: int, channels: int, choices: int = 0) -> None:
+    def __init__(
+        self, views: Sequence[Any], stack: int, channels: int, choices: int = 0, window: int = 0
+    ) -> None:
         super().__init__()
         self._views, self._choices = [View.model_validate(view) for view in views], choices
         self.towers, self.width = nn.ModuleList(), stack * choices
         for view in self._views:
-            if is_image(view.shape) and min(_as_image(view.shape)[:2]) >= SMALLEST_IMAGE:
-                height, width, depth = _as_image(view.shape)
-                tower, size = _tower(height, width, stack * (depth + bool(choices)), channels)
-                self.towers.append(tower)
+            height, width, depth = _as_image(view.shape) if is_image(view.shape) else (0, 0, 0)
+            depth = stack * (depth + bool(choices))
+            tower: nn.Module
+            if min(height, width) >= SMALLEST_IMAGE:
+                tower, size = _tower(height, width, depth, channels)
+            elif 0 < window <= board_side(view):
+                tower = nn.Sequential(nn.Conv2d(depth, channels, window), nn.ReLU(inplace=True))
+                size = (height - window + 1) * (width - window + 1) * channels
             else:
-                self.towers.append(Standardiser(size := stack * math.prod(view.shape)))
+                tower = Standardiser(size := stack * math.prod(view.shape))
+            self.towers.append(tower)
             self.width += size
 
     def observe(self, states: Mapping[str, Tensor]) -> None:

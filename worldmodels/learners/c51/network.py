@@ -48,9 +48,11 @@ class QNetwork(nn.Module):
         support: Sequence[float],
         noise: str,
         noise_scale: float,
+        board_window: int = 0,
     ) -> None:
         super().__init__()
-        self.towers, self._support = Towers(views, stack, channels), (*support, atoms)
+        self.towers = Towers(views, stack, channels, window=board_window)
+        self._support = (*support, atoms)
         self.join = nn.Linear(self.towers.width, hidden[0])
         self.norm = nn.LayerNorm(hidden[0])
         # A row for what all actions share, and one for each action's difference from it.

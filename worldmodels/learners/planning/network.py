@@ -64,11 +64,12 @@ class Predictor(nn.Module):
         choices: int,
         action_planes: bool = False,
         scale: Scale | None = None,
+        board_window: int = 0,
     ) -> None:
         super().__init__()
         self.choices, self.width, self._planes = choices, hidden[-1], action_planes
         self.scale = scale or Scale(plain=True)
-        self.towers = Towers(views, stack, channels, choices if action_planes else 0)
+        self.towers = Towers(views, stack, channels, choices if action_planes else 0, board_window)
         self.representation = dense(self.towers.width, hidden)
         self.trunk = nn.Linear(self.width, self.width)
         self.heads = silent(self.width, choices + self.scale.outputs)
