@@ -4,14 +4,13 @@ Tic-tac-toe agents also meet every line of play, and their bare policy every pos
 """
 
 import argparse
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from measuring import report
+from measuring import report, untrained
 
 import worldmodels
 from worldmodels.envs.games import Game
@@ -82,11 +81,8 @@ def main() -> None:
         {"agent": f"seed {seed}"} | figures(Path(f"data/runs/{options.preset}-seed{seed}"))
         for seed in options.seeds
     ]
-    with tempfile.TemporaryDirectory() as scratch:
-        blank = {"learning.frames": 0, "learning.validation_episodes": 0}
-        blank |= {"run.eval_episodes": 0, "run.report": False}
-        worldmodels.run(options.preset, scratch, overrides=blank, quiet=True)
-        rows.append({"agent": "untrained"} | figures(Path(scratch)))
+    with untrained(options.preset) as folder:
+        rows.append({"agent": "untrained"} | figures(folder))
     report(f"{options.preset}_games", rows)
 
 

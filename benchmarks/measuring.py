@@ -7,13 +7,16 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import psutil
 
+import worldmodels
 from worldmodels.play import Play, close_simulators, play
 from worldmodels.run_folder import RunFolder
 from worldmodels.workers import Workers
@@ -48,6 +51,16 @@ def scratch_run(source: Path, folder: Path, *names: str) -> Path:
         shutil.copy(source / name, folder)
     (folder / "latents.h5").symlink_to((source / "latents.h5").resolve())
     return folder
+
+
+@contextlib.contextmanager
+def untrained(preset: str) -> Iterator[Path]:
+    """A run folder whose agent has a new network, and searches as the preset does."""
+    blank = {"learning.frames": 0, "learning.validation_episodes": 0}
+    blank |= {"run.eval_episodes": 0, "run.report": False}
+    with tempfile.TemporaryDirectory() as scratch:
+        worldmodels.run(preset, scratch, overrides=blank, quiet=True)
+        yield Path(scratch)
 
 
 def unseen_returns(folder: Path, episodes: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from measuring import RESULTS, measure, report
+from measuring import RESULTS, measure, report, untrained
 
 from worldmodels.store.metrics import read_rows
 
@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
     parser.add_argument("--episodes", type=int, default=100, help="0 only trains")
     parser.add_argument("--no-random", action="store_true", help="skip the random baseline")
+    parser.add_argument("--untrained", action="store_true", help="also score a new network")
     parser.add_argument("--after", metavar="PRESET", help="carry on its runs, and add their times")
     options = parser.parse_args()
     preset, episodes = options.preset, options.episodes
@@ -62,6 +63,9 @@ def main() -> None:
             note(f"seed {seed}", scored(episodes, "-d", folder))
     if episodes and not options.no_random:
         note("random", scored(episodes, "-c", preset, "--agent", "random"))
+    if options.untrained:
+        with untrained(preset) as folder:
+            note("untrained", scored(episodes, "-d", folder))
 
 
 if __name__ == "__main__":

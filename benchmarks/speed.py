@@ -165,13 +165,17 @@ def timed_training(run: RunFolder, stage: Callable[..., Any], section: str) -> t
 def trainings(run: RunFolder) -> Figures:
     settings = run.config.vae_training
     with HDF5DataGenerator(run.rollouts, settings.batch_size) as generator:
+        began = time.perf_counter()
         batches = list(generator.epoch(0, BATCHES))
+        frame_seconds = (time.perf_counter() - began) / sum(map(len, batches))
     usual = plain.vae_frames_per_second(
         checkpoints.vae_from(run.load("vae")), batches, settings.kl_weight
     )
     seconds, waited = timed_training(run, worldmodels.train_vae, "vae_training")
     ours = BATCHES * settings.batch_size / seconds
     yield from compared("VAE training, frames a second", ours, "plain", usual)
+    reading = 1 / (1 / usual + frame_seconds)
+    yield from list(compared("VAE training, frames a second", ours, "plain with HDF5", reading))[1:]
     yield "share of V's training spent waiting for HDF5", waited / seconds
     seconds, waited = timed_training(run, worldmodels.train_mem, "rnn_training")
     yield "share of M's training spent waiting for HDF5", waited / seconds

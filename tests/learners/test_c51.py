@@ -37,6 +37,14 @@ def test_it_learns_from_pixels_a_task_that_needs_a_stack(stack, learns):
     assert agent.act(env.reset(seed=0)[0]) in (0, 1)
 
 
+def test_clipped_rewards_are_learned_from_and_real_ones_are_recorded():
+    config = small(c51__reward_clip=[-1, 0.25], c51__support=[0, 1], replay__n_step=1)
+    worldmodels.train_c51(config, "run", overrides={"replay.discount": 0.0}, **QUICK)
+    assert set(column(read_rows(Path("run/logs/learning.csv")), "value")) == {0.25}
+    with Recording("run/rollouts.h5") as file:
+        assert (file.rewards(0, file.transitions) == 1).all()
+
+
 def test_a_run_on_views_and_levels_from_end_to_end():
     config = small(
         "hexagon-c51", learning__frames=3000, learning__replay_ratio=0.5, run__report=True

@@ -242,10 +242,11 @@ class C51(_Section):
     noise_scale: Amount = 0.5
     target_period: Size = 200
     double: bool = True
+    reward_clip: tuple[Real, Real] | None = None
     world_model: str = ""
     actions: tuple[Annotated[tuple[Real, ...], BeforeValidator(_listed)], ...] = ()
 
-    _rises = field_validator("support")(_ordered)
+    _rises = field_validator("support", "reward_clip")(_ordered)
 
 
 class Search(_Section):

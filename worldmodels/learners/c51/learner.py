@@ -59,6 +59,8 @@ class Implementation(Learner):
         return Weights("agent", own.arrays | borrowed.arrays, own.meta | borrowed.meta)
 
     def prepare(self, episode: Episode) -> Episode:
+        if (limits := self._settings.reward_clip) is not None:
+            episode = replace(episode, rewards=episode.rewards.clip(*limits))
         if self._borrowed is None:
             return super().prepare(episode)
         seen = features(self._vae, self._memory, episode)
