@@ -206,8 +206,7 @@ def play_game(
 ) -> float | None:
     """Play a board game against the run's best agent, in the terminal. Returns the person's reward,
     or None if they quit."""
-    if config is None and run_dir is None:
-        config = learners.DEFAULT_PRESETS["alphazero"]
+    config, run_dir = learners.by_default("alphazero", config, run_dir)
     with opened(config, run_dir, options, writes=False) as folder:
         refuse_unused(folder, options, "a game", "search.")
         agent = learners.with_search(folder, folder.best_agent(), options)

@@ -114,13 +114,21 @@ def bundle(vae: Weights, memory: Weights, controller: Weights) -> Weights:
     return Weights("agent", arrays, meta, controller.origin)
 
 
+def part_of(agent: Weights, name: str) -> Weights:
+    with interpreting(agent):
+        return Weights(name, agent.under(name), agent.meta[name], agent.origin)
+
+
+def world_model_in(agent: Weights) -> tuple[VAE, Memory]:
+    return vae_from(part_of(agent, "vae")), memory_from(part_of(agent, "memory"))
+
+
 def unbundle(agent: Weights) -> list[Weights]:
     if "learner" in agent.meta:
         raise WorldModelsError(
             f"{agent.origin} is a {agent.meta['learner']} agent, and this needs a world model."
         )
-    with interpreting(agent):
-        return [Weights(name, agent.under(name), agent.meta[name], agent.origin) for name in PARTS]
+    return [part_of(agent, name) for name in PARTS]
 
 
 def adam_arrays(optimiser: torch.optim.Optimizer, model: nn.Module) -> dict[str, np.ndarray]:

@@ -27,7 +27,7 @@ def describe(path: Path) -> dict[str, Any]:
                 warnings.append(str(problem))
             lengths += file.lengths.tolist()
             endings += file.columns["ending"].tolist()
-            returns += [float(file.rewards(*file.span(i)).sum()) for i in range(len(file))]
+            returns += [file.episode(index, np.empty(0)).score for index in range(len(file))]
             constant = constant and is_constant(file)
             header, version = file.header, file.version
     if constant and sum(lengths) > 1:

@@ -43,7 +43,7 @@ def opened(
     overrides = dict(options.get("overrides") or {})
     if options.get("seed") is not None:
         overrides["general.seed"] = options["seed"]
-    path = Path("data", "runs", _name(config)) if run_dir is None else Path(run_dir).expanduser()
+    path = folder_for(config, run_dir)
     # Mistakes in the options are found before anything is written.
     chosen = RunFolder.read(path, config, overrides).config
     for key in overrides:
@@ -77,6 +77,10 @@ def opened(
         # numpy's threads would only fight torch's for the same cores.
         stack.enter_context(threadpool_limits(1, "blas"))
         yield folder
+
+
+def folder_for(config: ConfigSource | None, run_dir: PathLike | None) -> Path:
+    return Path("data", "runs", _name(config)) if run_dir is None else Path(run_dir).expanduser()
 
 
 def run_or_pretrained(

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from worldmodels import checkpoints, seeding
+from worldmodels import checkpoints, descent, seeding
 from worldmodels.config.schema import Training, at_round
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import bar, log
@@ -152,8 +152,7 @@ class Trainer(Generic[Model]):
         self._run, self._lesson, self._settings = run, lesson, settings
         self.model = checkpoints.place(model, run.device)
         self.average = copy.deepcopy(self.model).requires_grad_(False)
-        fused = run.device.type in ("cpu", "cuda")
-        self._optimiser = torch.optim.Adam(self.model.parameters(), fused=fused)
+        self._optimiser = descent.adam(self.model)
         self.steps, self.first_loss = 0, 0.0
         self.began_from: str | None = None
         self.history: list[dict[str, float]] = []
@@ -163,8 +162,7 @@ class Trainer(Generic[Model]):
         cls, run: RunFolder, lesson: Lesson[Model], settings: Training, saved: Weights | None
     ) -> "Trainer[Model]":
         if saved is None:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(seeding.derive(run.seed, lesson.kind))
+            with descent.seeded(seeding.derive(run.seed, lesson.kind)):
                 model = lesson.new(lesson.meta["model"])
         else:
             model = checkpoints.restore(lesson.new, saved)
@@ -224,16 +222,11 @@ class Trainer(Generic[Model]):
     def step(self, batch: Any, rng: np.random.Generator) -> float:
         lesson, parameters = self._lesson, self._optimiser.param_groups[0]["params"]
         self.steps += 1
-        warm = min(self.steps / WARM_UP_STEPS, 1)
-        self._optimiser.param_groups[0]["lr"] = self._settings.learning_rate * warm
+        rate = self._settings.learning_rate * min(self.steps / WARM_UP_STEPS, 1)
         loss = lesson.loss(self.model, batch, rng)
         if not math.isfinite(value := loss.item()):
             raise self._divergence(value)
-        self._optimiser.zero_grad()
-        loss.backward()
-        if lesson.max_gradient is not None:
-            nn.utils.clip_grad_norm_(parameters, lesson.max_gradient, foreach=True)
-        self._optimiser.step()
+        descent.descend(self._optimiser, loss, rate, lesson.max_gradient)
         decay = min(AVERAGE_DECAY, self.steps / (self.steps + 9))
         with torch.no_grad():
             for average, parameter in zip(self.average.parameters(), parameters, strict=True):

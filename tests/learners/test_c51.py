@@ -15,6 +15,7 @@ from worldmodels.learners import session
 from worldmodels.learners.c51.learner import Implementation
 from worldmodels.play import task_of
 from worldmodels.players import load_player
+from worldmodels.replay.samples import Transitions
 from worldmodels.rollout import Manner
 from worldmodels.run_folder import RunFolder
 from worldmodels.store import weights
@@ -43,6 +44,29 @@ def test_clipped_rewards_are_learned_from_and_real_ones_are_recorded():
     assert set(column(read_rows(Path("run/logs/learning.csv")), "value")) == {0.25}
     with Recording("run/rollouts.h5") as file:
         assert (file.rewards(0, file.transitions) == 1).all()
+
+
+def test_a_batch_is_weighted_sets_priorities_and_the_target_follows_by_period():
+    changes = {"learning__batch_size": 4, "learning__standardise": False, "c51__target_period": 3}
+    run = RunFolder(Path("run"), small(replay__sampling="priority", **changes))
+    learner, rng, updates = Implementation(run, task_of(run.env), None), np.random.default_rng, []
+    learner.build()
+    states = rng(0).normal(size=(2, 4, 1, 4)).astype("f")
+    parts = states[0], np.zeros((4, 1), int), np.ones(4, "f"), np.ones(4, "f"), states[1]
+
+    def loss(*weights):
+        batch = Transitions(*parts, np.arange(4), np.array(weights, "f"))
+        buffer = SimpleNamespace(sample=lambda *_, **__: batch)
+        buffer.update_priorities = lambda ids, errors: updates.append(errors)
+        return learner.loss(buffer, rng(0))["loss"].item()
+
+    assert loss(1, 1, 1, 1) == pytest.approx(2 * loss(0.5, 0.5, 0, 0) + loss(0, 0, 1, 1))
+    assert len(updates) == 3 and (updates[0] > 0).all() and (updates[0] == updates[2]).all()
+    online, target = (learner.networks[name].join.bias.data for name in ("online", "target"))
+    online += 1
+    for batches in 1, 2, 3:
+        learner.after_batch(batches)
+        assert online.equal(target) == (batches == 3)
 
 
 def test_a_run_on_views_and_levels_from_end_to_end():

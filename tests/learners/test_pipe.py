@@ -20,6 +20,8 @@ from tests.test_faults import wait_for
 from tests.toy import FIXTURES, QUICK, ROOT
 from worldmodels import WorldModelsError
 from worldmodels.episode import Ending, Episode
+from worldmodels.learners.muzero.learner import Implementation as MuZero
+from worldmodels.store import weights
 from worldmodels.store.frames import Decoder, Goodbye, encode
 from worldmodels.store.pipe import PipeReader, PipeWriter
 from worldmodels.store.recording import Recording
@@ -107,7 +109,14 @@ def test_producers_take_turns_and_all_that_they_sent_arrives():
     assert sorted(e.seed for e in received) == sorted(sent)
 
 
-def test_training_outlives_bad_producers_and_keeps_every_good_episode(caplog):
+def test_training_outlives_bad_producers_and_keeps_every_good_episode(caplog, monkeypatch):
+    trained_on, loss = [], MuZero.loss
+
+    def counting(learner, buffer, rng):
+        trained_on.append(buffer.statistics()["games_ever"])
+        return loss(learner, buffer, rng)
+
+    monkeypatch.setattr(MuZero, "loss", counting)
     limits = {"learning__frames": None, "learning__games": 14, "replay__min_games": 12}
     config = shrunk("cartpole-muzero", learning__episodes=0, **limits)
     with ThreadPoolExecutor(1) as pool:
@@ -142,6 +151,23 @@ def test_training_outlives_bad_producers_and_keeps_every_good_episode(caplog):
         assert file.per_episode["agent"][3:].tolist() == [5] * 11
         assert np.isfinite(file.episode(13).per_step["policy"]).all()
     assert int(Path("run/logs/learning.csv").read_text().splitlines()[-1].partition(",")[0]) > 0
+    assert min(trained_on) >= 12
+    worldmodels.train_muzero(None, "run", **QUICK)  # finished, it needs no pipe
+
+
+def test_a_producer_takes_up_new_weights(monkeypatch):
+    config = shrunk("cartpole-c51", learning__frames=0, learning__episodes_per_job=1)
+    latest = worldmodels.train_c51(config, "run", **QUICK).with_name("latest.safetensors")
+    reader, send = PipeReader(Path("pipe")), PipeWriter.send
+
+    def send_and_train(writer, episode):
+        agent = weights.load(latest, "agent")
+        weights.save(latest, replace(agent, meta=agent.meta | {"version": 7}))
+        return send(writer, episode)
+
+    monkeypatch.setattr(PipeWriter, "send", send_and_train)
+    worldmodels.record(None, "run", pipe="pipe", episodes=5, **QUICK)
+    assert [e.label("version") for e in reader.close()] == [0, 0, 0, 7, 7]
 
 
 def test_a_file_is_not_taken_for_a_pipe():

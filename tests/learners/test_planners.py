@@ -17,6 +17,7 @@ from worldmodels.envs.games import GAME, Game
 from worldmodels.envs.observation import Preprocessor
 from worldmodels.finding import find_agent
 from worldmodels.learners import session
+from worldmodels.learners.acting import MenuPolicy
 from worldmodels.learners.alphazero.learner import Implementation as AlphaZero
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.muzero.learner import Implementation
@@ -158,6 +159,53 @@ def test_consistency_adds_its_own_term_and_nothing_else():
     extra = on.pop("consistency_loss")
     assert extra > 0.1 and on.pop("loss") == pytest.approx(off.pop("loss") + 3 * extra)
     assert on == off
+
+
+def test_importance_weights_scale_each_samples_loss(monkeypatch):
+    bench, sample = Bench(), TrainingBuffer.sample_unrolls
+    found = []
+    for weights in np.ones(16), np.arange(16) % 2 / 2, 1 - np.arange(16) % 2:
+
+        def weighted(*arguments, weights=weights, **options):
+            return sample(*arguments, **options)._replace(weights=weights)
+
+        monkeypatch.setattr(TrainingBuffer, "sample_unrolls", weighted)
+        found.append(bench.losses()["loss"])
+    assert found[0] == pytest.approx(2 * found[1] + found[2], rel=1e-5)
+
+
+def test_bare_commands_keep_the_stored_settings():
+    config = shrunk("tictactoe-alphazero", learning__frames=0, search__kind="puct")
+    agent = worldmodels.train_alphazero(config, "data/runs/tictactoe-alphazero", **QUICK)
+    worldmodels.train_alphazero(**QUICK)
+    assert RunFolder.read(agent.parent, None).config == config
+
+
+def test_a_warm_start_is_stale_and_of_the_same_kind_of_game():
+    stored = FIXTURES / "v2" / "muzero" / "rollouts.h5"
+    assert max(e.label("analysed") for e in episodes_of(stored)) > 0
+    config = shrunk("tictactoe-muzero", learning__frames=0)
+    worldmodels.train_muzero(config, "run", warm_start=stored, **QUICK)
+    assert {e.label("analysed") for e in episodes_of("run/rollouts.h5")} == {0}
+    against = {"general.env_kwargs": {"opponent": "random"}}
+    with pytest.raises(WorldModelsError, match="self-play = True"):
+        worldmodels.train_muzero(config, "other", warm_start=stored, overrides=against, **QUICK)
+
+
+def test_an_agent_trained_against_an_opponent_sees_only_its_own_turns(monkeypatch):
+    config = shrunk("tictactoe-muzero", learning__frames=0, muzero__action_planes=True)
+    against = {"general.env_kwargs": {"opponent": "random"}}
+    worldmodels.train_muzero(config, "run", overrides=against, **QUICK)
+    movers, see = [], MenuPolicy.see
+
+    def watched(policy, *arguments):
+        movers.append(policy.manner.worlds[0].raw["to_play"][0])
+        see(policy, *arguments)
+
+    monkeypatch.setattr(MenuPolicy, "see", watched)
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join("012345678")))
+    worldmodels.play_game(None, "run")
+    assert set(movers) == {1}
 
 
 def test_heads_hold_a_number_or_its_bins():
@@ -329,7 +377,7 @@ def test_mistakes_are_named():
         (lambda: worldmodels.play_game(None, c51), "does not play a board game"),
         (lambda: Bench(muzero__action_planes=True), "only its own turns"),
         (lambda: worldmodels.train_c51(overrides={"search.opening": 1}), "c51 does not use"),
-        (lambda: Bench(learning__board_window=3), "fits no view"),
+        (lambda: Bench(learning__board_window=4), "fits no view"),
         (lambda: worldmodels.play_game(), "wm train-alphazero"),
         (lambda: worldmodels.reanalyse(recording=c51 / "rollouts.h5"), "needs a MuZero agent"),
         (lambda: worldmodels.run("tiny", ingest="pipe"), "from a pipe"),

@@ -2,6 +2,9 @@
 
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import worldmodels
 from tests.toy import FIXTURES, wm, write_numbered
 from worldmodels import WorldModelsError
 from worldmodels.replay import Ending, Episode, ReplayBuffer, View
+from worldmodels.replay.ring import Ring
 
 
 def numbered(number, length, ending=Ending.TERMINATED, final=True, level=0, **labels):
@@ -97,6 +101,39 @@ def test_writer_threads_beside_a_reader():
         if not any(writer.is_alive() for writer in writers):
             break
     assert buffer.statistics()["games_ever"] == 600
+
+
+@settings(max_examples=25)
+@given(EPISODES, st.integers(6, 25), st.integers(1, 3))
+def test_several_writers_leave_what_a_list_would_in_the_order_that_they_came(plan, size, stack):
+    buffer = ReplayBuffer(size, stack=stack, n_step=2, discount=0.5, seed=0)
+    episodes, order = [numbered(n, *shape[:3]) for n, shape in enumerate(plan * 3)], []
+    add = Ring.add
+
+    def noting(ring, episode, number):
+        order.append(episodes[episode.states[0, 0] - 1])
+        add(ring, episode, number)
+
+    with mock.patch.object(Ring, "add", noting), ThreadPoolExecutor(3) as pool:
+        list(pool.map(buffer.add, episodes))
+    expected = naive(order, size, stack, 2, 0.5)
+    assert len(order) == len(episodes) and len(buffer) == len(expected)
+    assert not expected or drawn(buffer.sample(2000)) == expected
+
+
+@pytest.mark.parametrize("final", [True, False])
+def test_a_final_state_is_observed_only_if_it_was_given(final):
+    buffer = ReplayBuffer(10, past_actions=True, seed=0)
+    buffer.add(numbered(0, 1, final=final))
+    assert buffer.sample_unrolls(1, 2, 5).observed.tolist() == [[True, final, False]]
+
+
+def test_info_gives_the_first_movers_return():
+    buffer = ReplayBuffer(10)
+    won_by_second = Episode(np.eye(2), np.zeros((2, 1), int), np.array([0.0, 1]), Ending.TERMINATED)
+    buffer.add(replace(won_by_second, per_step={"player": np.arange(2)}))
+    buffer.save("games.h5")
+    assert worldmodels.info("games.h5")["mean_return"] == -1
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from worldmodels import checkpoints
 from worldmodels.agent import Noise
 from worldmodels.envs.observation import Preprocessor
 from worldmodels.episode import Episode
@@ -14,6 +15,7 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.learners.towers import as_tensors
 from worldmodels.models.actions import ActionCodec
 from worldmodels.rollout import Manner
+from worldmodels.store.weights import Weights
 from worldmodels.task import ActionSpace, Task
 from worldmodels.views import unpack
 
@@ -62,6 +64,16 @@ class History:
             self.frames = np.zeros((*self.actions.shape, *states.shape[1:]), states.dtype)
         for held, newest in (self.frames, states), (self.actions, self.chosen[rows]):
             held[rows] = np.concatenate([held[rows, 1:], newest[:, None]], 1)
+
+
+class MenuPlayer:
+    """A stored agent's network, and the task that it plays."""
+
+    def __init__(self, agent: Weights, network: Any) -> None:
+        own = Weights(agent.meta["learner"], agent.under("network"), agent.meta, agent.origin)
+        self.meta, self.network = agent.meta, checkpoints.restore(lambda s: network(**s), own)
+        with checkpoints.interpreting(agent):
+            self.task = Task.model_validate(agent.meta["task"])
 
 
 class MenuPolicy:

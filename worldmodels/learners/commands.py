@@ -13,7 +13,7 @@ from worldmodels.learners.experience import Experience
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.report import learning_curve, write_report
 from worldmodels.learners.session import Session, limit_reached, load_state
-from worldmodels.opening import Options, opened
+from worldmodels.opening import Options, folder_for, opened
 from worldmodels.play import task_of
 from worldmodels.plots.canvas import save_figure
 from worldmodels.run_folder import RUN_FILE, RunFolder
@@ -29,6 +29,17 @@ DEFAULT_PRESETS = {
 }
 
 
+def by_default(
+    learner: str, config: ConfigSource | None, run_dir: PathLike | None
+) -> tuple[ConfigSource | None, PathLike | None]:
+    """With no config, the folder's own; in a new folder, the learner's preset."""
+    if config is not None:
+        return config, run_dir
+    preset = DEFAULT_PRESETS[learner]
+    path = folder_for(preset, run_dir)
+    return None if (path / RUN_FILE).exists() else preset, path
+
+
 def train(
     learner: str,
     config: ConfigSource | None,
@@ -37,8 +48,7 @@ def train(
     warm_start: Sequence[Path],
     pipe: Path | None,
 ) -> Path:
-    if config is None and (run_dir is None or not Path(run_dir, RUN_FILE).expanduser().exists()):
-        config = DEFAULT_PRESETS[learner]
+    config, run_dir = by_default(learner, config, run_dir)
     options["overrides"] = {**(options.get("overrides") or {}), "run.learner": learner}
 
     def check(folder: RunFolder) -> None:
@@ -81,9 +91,13 @@ def check_changes(folder: RunFolder, more_to_learn: bool = False) -> None:
             raise folder.refusal(key, f"{config.run.learner} does not use it")
         if key in ("general.seed", "general.levels", "c51.world_model", "c51.actions"):
             raise folder.refusal(key, "this run has begun")
-        finished = limit_reached(folder, saved.meta.get("games", 0), saved.meta.get("frames", 0))
-        if finished and not more_to_learn and not key.startswith("run."):
+        if _finished(folder, saved) and not more_to_learn and not key.startswith("run."):
             raise folder.refusal(key, "this run is finished", ", raise its limit")
+
+
+def _finished(folder: RunFolder, saved: Weights | None) -> bool:
+    counts = {} if saved is None else saved.meta
+    return limit_reached(folder, counts.get("games", 0), counts.get("frames", 0))
 
 
 def _train(folder: RunFolder, warm_start: Sequence[Path], pipe: Path | None) -> None:
@@ -91,7 +105,7 @@ def _train(folder: RunFolder, warm_start: Sequence[Path], pipe: Path | None) -> 
     task = task_of(general)
     module = import_module(f"worldmodels.learners.{folder.config.run.learner}.learner")
     learner: Learner = module.Implementation(folder, task, saved)
-    if not (folder.config.learning.episodes or pipe or limit_reached(folder, 0, 0)):
+    if not (folder.config.learning.episodes or pipe or _finished(folder, saved)):
         raise WorldModelsError(
             "With learning.episodes = 0 nobody plays, so the limit must be 0, or add --ingest."
         )

@@ -28,6 +28,12 @@ PART_BYTES = 32 << 20
 INGESTED = 256  # episodes at a time
 
 
+def _as_copy(episode: Episode, source: int) -> Episode:
+    """Whichever network searched it before, to this run that search is stale."""
+    stale = {"analysed": 0} if episode.label("analysed") > 0 else {}
+    return replace(episode, source=source, per_episode={**episode.per_episode, **stale})
+
+
 class Experience:
     """Episodes that the recording holds already come first, so a resumed run plays none twice.
     Those with a `source` were copied in for a warm start, and count towards no limit."""
@@ -68,7 +74,7 @@ class Experience:
     def _copy(self, path: Path) -> None:
         settle(path)
         with open_all([path], latent=False) as (file,):
-            check_recording(file, self.task)
+            check_recording(file, self.task, dynamics=self._run.config.run.learner == "muzero")
             if path.resolve() == self._run.rollouts.resolve():
                 raise WorldModelsError(f"{path} is this run's own recording: it adds nothing.")
             for index in range(len(file)):
@@ -84,7 +90,7 @@ class Experience:
                 known, waiting = set(writer.sources), []
                 for index, digest in enumerate(file.digests.tolist()):
                     if digest not in known:
-                        waiting.append(replace(read_episode(file, index, self.task), source=digest))
+                        waiting.append(_as_copy(read_episode(file, index, self.task), digest))
                     if len(waiting) == 512 or sum(e.states.nbytes for e in waiting) > PART_BYTES:
                         writer.add(waiting)
                         waiting = []

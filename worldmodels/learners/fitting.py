@@ -12,7 +12,8 @@ from worldmodels.store.recording import Recording
 from worldmodels.task import Task
 
 
-def check_recording(file: Recording, task: Task) -> None:
+def check_recording(file: Recording, task: Task, *, dynamics: bool = False) -> None:
+    """To learn `dynamics`, a step must also be the same thing in both."""
     if not len(file):
         raise WorldModelsError(f"{file.path} has no episodes.")
     file.check_finite()
@@ -21,10 +22,10 @@ def check_recording(file: Recording, task: Task) -> None:
     keys = ["env_id", "state_shape", "views", "crop_range", "action_repeat", "observation_key"]
     if task.env_id == GAME:  # the opponent may differ
         for described in ours, theirs:
-            described["game"] = described.get("env_kwargs", task.env_kwargs).get(
-                "game", DEFAULT_GAME
-            )
-        keys.append("game")
+            kwargs = described.get("env_kwargs", task.env_kwargs)
+            described["game"] = kwargs.get("game", DEFAULT_GAME)
+            described["self-play"] = is_self_play(GAME, kwargs)
+        keys += ["game", "self-play"] if dynamics else ["game"]
     for key in [*keys, "rendered"]:
         if theirs.get(key, ours[key]) != ours[key]:
             raise WorldModelsError(

@@ -36,8 +36,8 @@ class Learner:
         if window := settings.board_window:
             if window > max(map(board_side, views_of(task))):
                 raise WorldModelsError(
-                    f"learning.board_window = {window} fits no view. It is for boards whose "
-                    "shorter side is 5 to 7, and at least the window. Set it to 0."
+                    f"learning.board_window = {window} fits no view. It needs a board with "
+                    "sides of at least that. Lower it, or set it to 0."
                 )
             self.sizes["board_window"] = window
         self.networks = nn.ModuleDict()  # all are saved; "online" is trained, and plays

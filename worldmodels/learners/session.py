@@ -4,9 +4,8 @@ import time
 from collections import defaultdict
 
 import numpy as np
-import torch
 
-from worldmodels import checkpoints, seeding
+from worldmodels import checkpoints, descent, seeding
 from worldmodels.envs.games import is_self_play
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
@@ -56,17 +55,12 @@ class Session:
                 f"The network in {saved.origin} has {key} = {sizes.get(key, 0)}, not "
                 f"{new.get(key, 0)}.\nKeep the old setting, or start a new run folder with -d."
             )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seeding.derive(run.seed, "network"))
+        with descent.seeded(seeding.derive(run.seed, "network")):
             learner.build()
         checkpoints.place(learner.networks, run.device)
         self._online = learner.networks["online"]
-        self._optimiser = torch.optim.AdamW(
-            self._online.parameters(),
-            eps=1e-5,
-            weight_decay=run.config.learning.weight_decay,
-            fused=run.device.type in ("cpu", "cuda"),
-        )
+        decay = run.config.learning.weight_decay
+        self._optimiser = descent.adam(self._online, eps=1e-5, weight_decay=decay)
         replay = run.config.replay
         self._buffer = TrainingBuffer(
             replay.capacity,
@@ -143,9 +137,7 @@ class Session:
 
     def _train(self) -> None:
         rng = seeding.generator(self._run.seed, "batches", self._batches)
-        parameters = self._optimiser.param_groups[0]["params"]
         while self._owed >= 1:
-            self._optimiser.param_groups[0]["lr"] = learning_rate(self._run, self._batches)
             figures = self._learner.loss(self._buffer, rng)
             for name, figure in figures.items():
                 self._note(name, figure.item())
@@ -156,10 +148,8 @@ class Session:
                     f"Training diverged in batch {self._batches + 1}. The last saved state is "
                     "untouched.\nLower learning.learning_rate, and check the observations for NaN."
                 )
-            self._optimiser.zero_grad()
-            figures["loss"].backward()
-            torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT, foreach=True)
-            self._optimiser.step()
+            rate = learning_rate(self._run, self._batches)
+            descent.descend(self._optimiser, figures["loss"], rate, MAX_GRADIENT)
             self._batches, self._owed = self._batches + 1, self._owed - 1
             self._learner.after_batch(self._batches)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from worldmodels.envs.games import GAME, Game
+from worldmodels.envs.games import GAME, Game, is_self_play
 from worldmodels.envs.observation import Preprocessor
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.acting import MenuPolicy
@@ -31,13 +31,14 @@ def play_game(weights: Weights, *, second: bool) -> float | None:
     person, over, outcome = game.state.current_player() ^ second, False, 0.0
     while not over:
         mover = game.state.current_player()
-        # The agent looks at every position, since it may stack them.
-        move: int | None = int(policy.act(look(world.raw)[None], np.arange(1))[0, 0])
+        # It may stack what it sees, so it looks at the turns that it looked at in training.
+        looks = mover != person or is_self_play(GAME, player.task.env_kwargs)
+        move = int(policy.act(look(world.raw)[None], np.arange(1))[0, 0]) if looks else None
         if mover != person:
             print(f"The agent plays {move}.")
         elif (move := _ask(game.state)) is None:
             return None
-        if isinstance(policy, MenuPolicy):
+        if looks and isinstance(policy, MenuPolicy):
             policy.history.chosen[0] = move
         world.raw, reward, over, _, _ = game.step(move)
         outcome = reward if mover == person else -reward

@@ -23,9 +23,13 @@ def views_of(task: Task) -> tuple[View, ...]:
 
 
 def board_side(view: View) -> int:
-    """The shorter side of a view that is a board, or else 0."""
-    side = min(_as_image(view.shape)[:2]) if is_image(view.shape) else 0
-    return side if side < SMALLEST_IMAGE else 0
+    """The shorter side of a grid that is not an image, or else 0."""
+    grid = len(view.shape) in (2, 3) and not _is_picture(view)
+    return min(_as_image(view.shape)[:2]) if grid else 0
+
+
+def _is_picture(view: View) -> bool:
+    return is_image(view.shape) and min(_as_image(view.shape)[:2]) >= SMALLEST_IMAGE
 
 
 def as_tensors(states: Any, device: torch.device | str = "cpu") -> dict[str, Tensor]:
@@ -70,12 +74,13 @@ class Towers(nn.Module):
         self._views, self._choices = [View.model_validate(view) for view in views], choices
         self.towers, self.width = nn.ModuleList(), stack * choices
         for view in self._views:
-            height, width, depth = _as_image(view.shape) if is_image(view.shape) else (0, 0, 0)
-            depth = stack * (depth + bool(choices))
             tower: nn.Module
-            if min(height, width) >= SMALLEST_IMAGE:
-                tower, size = _tower(height, width, depth, channels)
+            if _is_picture(view):
+                height, width, depth = _as_image(view.shape)
+                tower, size = _tower(height, width, stack * (depth + bool(choices)), channels)
             elif 0 < window <= board_side(view):
+                height, width, depth = _as_image(view.shape)
+                depth = stack * (depth + bool(choices))
                 tower = nn.Sequential(nn.Conv2d(depth, channels, window), nn.ReLU(inplace=True))
                 size = (height - window + 1) * (width - window + 1) * channels
             else:

@@ -51,7 +51,7 @@ def unrolls(
         (ring.targets(places) * inside).astype(np.float32),
         policies,
         inside | ring.terminated[rows, None],
-        ahead <= left,
+        (ahead <= left) & ~ring.blank[places],
         ids,
         weights,
     )

@@ -46,7 +46,8 @@ class Ring:
         self.returns, self.discounts, self.errors = np.zeros((3, size), np.float32)
         # Steps since the episode's start, rows until its last, and times drawn.
         self.age, self.left, self.sampled = np.zeros((3, size), np.int32)
-        self.drawable, self.terminated = np.zeros((2, size), bool)
+        # A row is blank if it stands for a final state that was not given.
+        self.drawable, self.terminated, self.blank = np.zeros((3, size), bool)
         self.columns: dict[str, np.ndarray] = {}
         self.priorities = Priorities(size) if rules.alpha else None
         self.episodes: deque[Held] = deque()
@@ -91,6 +92,7 @@ class Ring:
         put(self.discounts, parts[1])
         self.age[rows], self.left[rows] = kept + episode.label("evicted"), count - 1 - kept
         self.terminated[rows], self.drawable[rows] = ended, kept < count - 1
+        self.blank[rows] = (kept == steps) & (final is None)
         self.drawable_count += len(rows) - 1
 
         nothing = np.empty(0)

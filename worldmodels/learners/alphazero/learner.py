@@ -32,10 +32,6 @@ class Implementation(PlanningLearner):
     def build(self) -> None:
         self.networks["online"] = Predictor(**self.sizes)
 
-    def agent(self, version: int) -> Weights:
-        agent = super().agent(version)
-        return replace(agent, meta=agent.meta | {"discount": self.run.config.replay.discount})
-
     def prepare(self, episode: Episode) -> Episode:
         """Games that nobody searched teach the moves that were made in them."""
         searched = np.isfinite(episode.per_step.get("policy", np.nan)).any()

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from worldmodels import checkpoints
 from worldmodels.envs.games import Rules
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.acting import MenuPolicy
@@ -19,8 +18,6 @@ from worldmodels.store.weights import Weights
 class AlphaZeroPlayer(Planner):
     def __init__(self, agent: Weights) -> None:
         super().__init__(agent, Predictor)
-        with checkpoints.interpreting(agent):
-            self._discount = float(agent.meta["discount"])
         self.rules = Rules.of(self.task)
 
     def roots(self, policy: MenuPolicy, rows: np.ndarray) -> Positions:

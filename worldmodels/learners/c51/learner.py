@@ -14,7 +14,6 @@ from worldmodels.episode import Episode
 from worldmodels.finding import find_agent
 from worldmodels.learners.acting import menu_of
 from worldmodels.learners.c51.network import QNetwork, project
-from worldmodels.learners.c51.player import world_model_in
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.towers import as_tensors
 from worldmodels.players import check_agent_fits
@@ -37,8 +36,7 @@ class Implementation(Learner):
             if saved is None:
                 checkpoints.unbundle(source)
                 check_agent_fits(source, task)
-            with checkpoints.interpreting(source):
-                self._vae, self._memory = world_model_in(source)
+            self._vae, self._memory = checkpoints.world_model_in(source)
             parts = "vae", "memory"
             arrays = {k: x for k, x in source.arrays.items() if k.partition(".")[0] in parts}
             self._borrowed = Weights("agent", arrays, {part: source.meta[part] for part in parts})

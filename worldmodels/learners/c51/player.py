@@ -4,30 +4,17 @@ import numpy as np
 import torch
 
 from worldmodels import checkpoints, seeding
-from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.acting import MenuPlayer, MenuPolicy
 from worldmodels.learners.c51.network import QNetwork
-from worldmodels.models.mdn_rnn import Memory, State
-from worldmodels.models.vae import VAE
+from worldmodels.models.mdn_rnn import State
 from worldmodels.rollout import Manner
 from worldmodels.store.weights import Weights
-from worldmodels.task import Task
 
 
-def world_model_in(weights: Weights) -> tuple[VAE, Memory]:
-    vae, memory = (
-        Weights(name, weights.under(name), weights.meta[name], weights.origin)
-        for name in ("vae", "memory")
-    )
-    return checkpoints.vae_from(vae), checkpoints.memory_from(memory)
-
-
-class C51Player:
+class C51Player(MenuPlayer):
     def __init__(self, agent: Weights) -> None:
-        own = Weights("c51", agent.under("network"), agent.meta, agent.origin)
-        self.meta, self.network = agent.meta, checkpoints.restore(lambda s: QNetwork(**s), own)
-        with checkpoints.interpreting(agent):
-            self.task = Task.model_validate(agent.meta["task"])
-            self.world_model = world_model_in(agent) if "vae" in agent.meta else None
+        super().__init__(agent, QNetwork)
+        self.world_model = checkpoints.world_model_in(agent) if "vae" in agent.meta else None
 
     def policy(self, manner: Manner) -> MenuPolicy:
         return _Greedy(self, manner)

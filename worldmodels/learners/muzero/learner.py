@@ -39,8 +39,7 @@ class Implementation(PlanningLearner):
 
     def agent(self, version: int) -> Weights:
         agent = super().agent(version)
-        meta = {"discount": self.run.config.replay.discount, "unroll": self._settings.unroll}
-        return replace(agent, meta=agent.meta | meta)
+        return replace(agent, meta=agent.meta | {"unroll": self._settings.unroll})
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
         model: Any = self.networks["online"]

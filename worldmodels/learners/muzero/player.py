@@ -20,7 +20,7 @@ class MuZeroPlayer(Planner):
     def __init__(self, agent: Weights) -> None:
         super().__init__(agent, Model)
         with checkpoints.interpreting(agent):
-            self._discount, self._unroll = float(agent.meta["discount"]), int(agent.meta["unroll"])
+            self._unroll = int(agent.meta["unroll"])
         self._fresh = np.append(np.zeros(self.network.memory_width), [0, 0, 1]).astype("f")
 
     def roots(self, policy: MenuPolicy, rows: np.ndarray) -> Positions:

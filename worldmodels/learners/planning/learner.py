@@ -20,8 +20,9 @@ class PlanningLearner(Learner):
     unrolls = True
 
     def agent(self, version: int) -> Weights:
-        agent, settings = super().agent(version), self.run.config.search.model_dump(mode="json")
-        return replace(agent, meta=agent.meta | {"search": settings})
+        agent, config = super().agent(version), self.run.config
+        meta = {"search": config.search.model_dump(mode="json"), "discount": config.replay.discount}
+        return replace(agent, meta=agent.meta | meta)
 
     def prepare(self, episode: Episode) -> Episode:
         """A step with a policy but no value gets the return that followed it."""

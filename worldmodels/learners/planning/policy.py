@@ -9,22 +9,20 @@ import numpy as np
 from worldmodels import checkpoints, seeding
 from worldmodels.config.schema import Search
 from worldmodels.episode import Ending, Episode
-from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.acting import MenuPlayer, MenuPolicy
 from worldmodels.learners.planning.search import search
 from worldmodels.learners.planning.tree import Positions
 from worldmodels.rollout import Manner
 from worldmodels.store.weights import Weights
-from worldmodels.task import Task
 
 
-class Planner:
+class Planner(MenuPlayer):
     """A subclass says where a search starts and how it steps."""
 
     def __init__(self, agent: Weights, network: Any) -> None:
-        own = Weights(agent.meta["learner"], agent.under("network"), agent.meta, agent.origin)
-        self.meta, self.network = agent.meta, checkpoints.restore(lambda s: network(**s), own)
+        super().__init__(agent, network)
         with checkpoints.interpreting(agent):
-            self.task = Task.model_validate(agent.meta["task"])
+            self._discount = float(agent.meta["discount"])
             self.settings = Search.model_validate(agent.meta["search"])
 
     def policy(self, manner: Manner) -> "SearchPolicy":
