@@ -23,8 +23,8 @@ class Mind:
     """The networks of a stored agent."""
 
     def __init__(self, agent: Weights) -> None:
-        controller = checkpoints.unbundle(agent)[-1]
-        self.vae, self.memory = checkpoints.world_model_in(agent)
+        vae, memory, controller = checkpoints.unbundle(agent)
+        self.vae, self.memory = checkpoints.vae_from(vae), checkpoints.memory_from(memory)
         with checkpoints.interpreting(agent):
             self.task = Task.model_validate(controller.meta["task"])
             self.codec = ActionCodec(self.memory.codec.space, controller.meta["action_map"])
