@@ -3,6 +3,7 @@ and eager torch."""
 
 import copy
 import time
+from collections.abc import Iterable
 
 import cv2
 import gymnasium as gym
@@ -32,8 +33,8 @@ def episode(mind: Mind, env: gym.Env, seed: int) -> float:
                 return total
 
 
-def vae_frames_per_second(vae: VAE, batches: list[np.ndarray], kl_weight: float) -> float:
-    """Trains a copy of the same patch network, on frames that are in memory already."""
+def vae_seconds(vae: VAE, batches: Iterable[np.ndarray], kl_weight: float) -> float:
+    """Trains a copy of the same patch network."""
     vae = copy.deepcopy(vae).requires_grad_()
     optimiser, began = torch.optim.Adam(vae.parameters()), time.perf_counter()
     for batch in batches:
@@ -45,4 +46,4 @@ def vae_frames_per_second(vae: VAE, batches: list[np.ndarray], kl_weight: float)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
-    return sum(map(len, batches)) / (time.perf_counter() - began)
+    return time.perf_counter() - began

@@ -28,6 +28,7 @@ Model = TypeVar("Model", bound=nn.Module)
 # What is validated and saved is a running average of the weights. It does the work of a decaying
 # learning rate without needing to know the last epoch, so training can always be extended.
 AVERAGE_DECAY = 0.99
+UPDATE_AT_DECAY = 0.92  # a pass over all weights is dear, so several steps share one
 WARM_UP_STEPS = 20
 VALIDATION_BATCHES = 32
 # Settings that do not change what an epoch computes.
@@ -152,6 +153,7 @@ class Trainer(Generic[Model]):
         self._run, self._lesson, self._settings = run, lesson, settings
         self.model = checkpoints.place(model, run.device)
         self.average = copy.deepcopy(self.model).requires_grad_(False)
+        self._decay = 1.0  # since the average was last updated
         self._optimiser = descent.adam(self.model)
         self.steps, self.first_loss = 0, 0.0
         self.began_from: str | None = None
@@ -207,6 +209,7 @@ class Trainer(Generic[Model]):
             for batch in ready:
                 losses.append(self.step(batch, rng))
                 on_step()
+        self._update_average()
         figures = {"train_loss": float(np.mean(losses)), **lesson.validate(self.average)}
         # Each against its own start: with few episodes the two losses can be far apart.
         for start, end in (
@@ -220,18 +223,23 @@ class Trainer(Generic[Model]):
         return figures
 
     def step(self, batch: Any, rng: np.random.Generator) -> float:
-        lesson, parameters = self._lesson, self._optimiser.param_groups[0]["params"]
+        lesson = self._lesson
         self.steps += 1
         rate = self._settings.learning_rate * min(self.steps / WARM_UP_STEPS, 1)
         loss = lesson.loss(self.model, batch, rng)
         if not math.isfinite(value := loss.item()):
             raise self._divergence(value)
         descent.descend(self._optimiser, loss, rate, lesson.max_gradient)
-        decay = min(AVERAGE_DECAY, self.steps / (self.steps + 9))
-        with torch.no_grad():
-            for average, parameter in zip(self.average.parameters(), parameters, strict=True):
-                average.lerp_(parameter, 1 - decay)
+        self._decay *= min(AVERAGE_DECAY, self.steps / (self.steps + 9))
+        if self._decay < UPDATE_AT_DECAY:
+            self._update_average()
         return value
+
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        for average, weight in zip(self.average.parameters(), self.model.parameters(), strict=True):
+            average.lerp_(weight, 1 - self._decay)
+        self._decay = 1.0
 
     def _divergence(self, loss: float) -> WorldModelsError:
         lesson = self._lesson

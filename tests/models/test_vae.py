@@ -60,8 +60,12 @@ def test_the_fast_errors_have_the_plain_ones_values_and_gradients(patch_size, hi
     painted, wanted = model.decoder(mean + (log_var / 2).exp() * noise), states / 255 - 0.5
     painted = from_patches(painted, (16, 24, 3)) if patch_size else painted.permute(0, 2, 3, 1)
     plain = (painted - wanted) ** 2 + highlight * (painted.relu() - wanted.relu()) ** 2
-    errors = plain.sum((1, 2, 3)), model.losses(states, noise, highlight)[0]
-    torch.testing.assert_close(*errors, rtol=1e-5, atol=0)
-    shares, weights = torch.tensor([1.0, 2, 3]), list(model.parameters())
-    gradients = [torch.autograd.grad(error @ shares, weights) for error in errors]
+    kl = (mean**2 + log_var.exp() - log_var - 1).sum(1) / 2
+    losses = (
+        torch.cat([plain.sum((1, 2, 3)), kl]),
+        torch.cat(model.losses(states, noise, highlight)),
+    )
+    torch.testing.assert_close(*losses, rtol=1e-5, atol=1e-6)
+    shares, weights = torch.tensor([1.0, 2, 3, 50, 0, 20]), list(model.parameters())
+    gradients = [torch.autograd.grad(loss @ shares, weights) for loss in losses]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)

@@ -49,20 +49,3 @@ def patch_networks(
         nn.Linear(features, pixels),
     )
     return encoder, decoder
-
-
-def patch_error(decoder: nn.Sequential, z: Tensor, patches: Tensor) -> Tensor:
-    """The summed squared error `[B]`, without ever painting the frames.
-
-    The last layer is linear, so with features f:
-    |f W + b - x|^2 = f . (f W W' + 2 b W' - 2 x W') + b . (b - 2 x) + |x|^2.
-    """
-    *layers, last = decoder
-    for layer in layers:
-        z = layer(z)
-    paints, bias = last.get_parameter("weight"), last.get_parameter("bias")
-    cross = torch.addmm(2 * bias @ paints, patches.flatten(0, 1), -2 * paints)
-    cross.addmm_(z.flatten(0, 1), paints.T @ paints)
-    error = torch.linalg.vecdot(z.flatten(1), cross.view(len(z), -1))
-    error = error + (patches.shape[1] * bias - 2 * patches.sum(1)) @ bias
-    return error + torch.linalg.vector_norm(patches, dim=2).square().sum(1)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from worldmodels.models.keypoints import keypoint_networks, stray_loss
-from worldmodels.models.patches import from_patches, patch_error, patch_networks, to_patches
+from worldmodels.models.patch_loss import PatchLoss
+from worldmodels.models.patches import from_patches, patch_networks, to_patches
 
 DENSE_WIDTH = 256
 # A vector has few numbers, so unweighted its error would lose to the KL and z would be noise.
@@ -99,11 +100,14 @@ class VAE(nn.Module):
 
         The error in the brighter half of the scale is added again, times `highlight_weight`.
         """
+        if self.patch_size and not highlight_weight:
+            patches = to_patches(states, self.patch_size).to(self.scale.dtype, copy=True)
+            return PatchLoss.apply(
+                patches.sub_(self.offset), 1 / self.scale, noise, *self.parameters()
+            )
         x = self._normalise(states)
         mean, log_var = self._encode(x)
         z = mean + (log_var / 2).exp() * noise
-        if self.patch_size and not highlight_weight:
-            return patch_error(self.decoder, z, x), kl_divergence(mean, log_var)
         reconstruction = self._decode(z)
         error = SquaredError.apply(reconstruction, x)
         if highlight_weight:
