@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from worldmodels.agent import Mind
 from worldmodels.evolution import Search
-from worldmodels.fitness import DreamFitness, real_fitness
+from worldmodels.fitness import DreamFitness, RealFitness
 from worldmodels.play import Play, play
 from worldmodels.run_folder import RunFolder
 from worldmodels.stages.train_es import _starts
@@ -50,7 +50,7 @@ def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], ob
             for batch in play(run.workers, request):
                 writer.add(batch)
 
-    real = real_fitness(run, agent, 1)
+    real = RealFitness(run, agent, 1)
     real(population[:8], 0)  # the worker loads torch
     return {
         "real evolution, 8 episodes": (3, lambda: real(population, 1)),

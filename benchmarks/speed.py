@@ -30,14 +30,15 @@ from worldmodels.dream_jobs import JOB_DREAMS
 from worldmodels.dreaming import Dream, Starts, dream_returns
 from worldmodels.envs.simulator import Simulator
 from worldmodels.fast_dream import FastDream
-from worldmodels.fitness import real_fitness, trial_of
+from worldmodels.fitness import RealFitness, trial_of
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.workers.jobs import keep_freed_memory
 
 Figures = Iterator[tuple[str, float]]
 TRACKS = 3
-BATCHES = 400
+BATCHES = 500
+TURNS = 3
 
 
 def rate(work: Callable[[], object], seconds: float = 2) -> float:
@@ -60,7 +61,7 @@ def evolution(run: RunFolder, mind: Mind) -> Figures:
     """All candidates are the trained controller, so that both ways drive whole laps."""
     es = run.config.es_training
     population = mind.controller.repeat(es.popsize, 1, 1).numpy()
-    fitness = real_fitness(run, run.best_agent(), TRACKS)
+    fitness = RealFitness(run, run.best_agent(), TRACKS)
     fitness(population[:3], 0)
     began = time.perf_counter()
     fitness(population, 1)
@@ -163,20 +164,23 @@ def timed_training(run: RunFolder, stage: Callable[..., Any], section: str) -> t
 
 
 def trainings(run: RunFolder) -> Figures:
-    settings = run.config.vae_training
+    """The four ways take turns, since the machine's speed drifts."""
+    settings, vae = run.config.vae_training, checkpoints.vae_from(run.load("vae"))
+    turns = []
     with HDF5DataGenerator(run.rollouts, settings.batch_size) as generator:
-        began = time.perf_counter()
         batches = list(generator.epoch(0, BATCHES))
-        frame_seconds = (time.perf_counter() - began) / sum(map(len, batches))
-    usual = plain.vae_frames_per_second(
-        checkpoints.vae_from(run.load("vae")), batches, settings.kl_weight
-    )
-    seconds, waited = timed_training(run, worldmodels.train_vae, "vae_training")
-    ours = BATCHES * settings.batch_size / seconds
-    yield from compared("VAE training, frames a second", ours, "plain", usual)
-    reading = 1 / (1 / usual + frame_seconds)
-    yield from list(compared("VAE training, frames a second", ours, "plain with HDF5", reading))[1:]
-    yield "share of V's training spent waiting for HDF5", waited / seconds
+        for turn in range(TURNS):
+            usual = plain.vae_seconds(vae, batches, settings.kl_weight)
+            with mock.patch.object(HDF5DataGenerator, "epoch", lambda *_: iter(batches)):
+                ours, _ = timed_training(run, worldmodels.train_vae, "vae_training")
+            reading = plain.vae_seconds(vae, generator.epoch(turn, BATCHES), settings.kl_weight)
+            read, waited = timed_training(run, worldmodels.train_vae, "vae_training")
+            turns.append((ours, usual, read, reading, waited))
+    ours, usual, read, reading, waited = np.mean(turns, 0)
+    frames, what = sum(map(len, batches)), "VAE training, frames a second"
+    yield from compared(f"{what} from memory", frames / ours, "plain", frames / usual)
+    yield from compared(f"{what} from HDF5", frames / read, "plain", frames / reading)
+    yield "share of V's training spent waiting for HDF5", waited / read
     seconds, waited = timed_training(run, worldmodels.train_mem, "rnn_training")
     yield "share of M's training spent waiting for HDF5", waited / seconds
 

@@ -1,15 +1,16 @@
 """A run's search for a controller: its generations, their log, and resuming."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from worldmodels import seeding
-from worldmodels.config.schema import EsTraining, at_round
+from worldmodels.config.schema import EsTraining, Finish
 from worldmodels.errors import WorldModelsError
 from worldmodels.evolution import Search, Subspace
-from worldmodels.fitness import REVIEW_EVERY, Fitness
+from worldmodels.fitness import Fitness
 from worldmodels.progress import bar, log
 from worldmodels.run_folder import RunFolder
 from worldmodels.store import weights
@@ -18,27 +19,35 @@ from worldmodels.store.weights import Weights
 SAVE_EVERY_SECONDS = 2
 
 
+@dataclass(frozen=True)
+class Course:
+    """What a search takes from its section of the config."""
+
+    section: str
+    world: str
+    generations: int
+    state_file: Path
+    l2_decay: float = 0.0
+    # Between reviews a fitness remembers what was hard, so a search resumes from the last one.
+    review_every: int = 1
+
+
 def evolve(
-    run: RunFolder,
-    settings: EsTraining,
-    state: Weights,
-    space: Subspace,
-    fitness: Fitness,
-    section: str = "es_training",
+    run: RunFolder, course: Course, state: Weights, space: Subspace, fitness: Fitness
 ) -> np.ndarray:
-    done = len(state.arrays["fitness"])
-    generations = at_round(settings.epochs, run.round)
+    settings: EsTraining | Finish = getattr(run.config, course.section)
+    done, generations = len(state.arrays["fitness"]), course.generations
     if done > generations:
         raise WorldModelsError(
-            f"The search has had {done} generations, so {section}.epochs cannot be "
+            f"The search has had {done} generations, so {course.section}.epochs cannot be "
             f"{generations}. Raise it, or remove {state.origin} to start again."
         )
     seed = seeding.derive(run.seed, "search", run.round)
     search = Search(space.size, settings.sigma, settings.popsize, seed)
     if search.diagonal:
         log.info(f"controller: {space.size:,} parameters, so the search is diagonal")
-    if settings.world == "dream" and done < generations:
-        done -= done % REVIEW_EVERY  # so that the hard starts are found again
+    if done < generations:
+        done -= done % course.review_every
     search.replay(state.arrays["fitness"][:done])
     rows: list[dict[str, object]] = []
 
@@ -47,14 +56,14 @@ def evolve(
         rows.clear()
         history = np.array(search.history).reshape(-1, settings.popsize)
         saved = replace(state, arrays=state.arrays | {"fitness": history})
-        weights.save(run.file(settings.ckpt_path), saved)
+        weights.save(course.state_file, saved)
 
     saved_at = time.monotonic()
-    with bar(f"evolve in {settings.world}", generations, "generations", done) as progress:
+    with bar(f"evolve in {course.world}", generations, "generations", done) as progress:
         for generation in range(done, generations):
             population = space.expand(search.ask())
             returns = fitness(population, generation).astype(np.float64)
-            search.tell(returns - settings.l2_decay * np.square(population).sum((1, 2)))
+            search.tell(returns - course.l2_decay * np.square(population).sum((1, 2)))
             figures = {"mean": returns.mean(), "max": returns.max(), "sigma": search.sigma}
             place = {"round": run.round, "job": state.meta["job"], "generation": generation + 1}
             rows.append(place | figures)

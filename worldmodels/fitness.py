@@ -23,6 +23,8 @@ Fitness = Callable[[np.ndarray, int], np.ndarray]
 
 REVIEW_EVERY = 20  # generations between searches for hard starts
 REVIEW_STARTS = 1024
+REAL_REVIEW_EVERY = 10  # and for hard episodes
+REVIEW_EPISODES_EACH = 8
 
 
 def trial_of(run: RunFolder) -> Trial:
@@ -127,21 +129,40 @@ def shortfall_shares(returns: np.ndarray) -> np.ndarray:
     )
 
 
-def real_fitness(run: RunFolder, agent: Weights, each: int) -> Fitness:
-    """The mean of `each` episodes."""
+class RealFitness:
+    """The mean of `each` episodes, the same for every candidate and new in each generation.
 
-    def fitness(population: np.ndarray, generation: int) -> np.ndarray:
-        # Every candidate plays the same episodes, which are new in each generation.
-        stream = run.seed, "evolve", run.round
-        seeds = seeding.episode_seeds(seeding.TRAINING_SEEDS, generation * each, each, *stream)
-        request = Play(
-            run.env,
-            agent,
-            seeds * len(population),
-            fast=run.env.fast,
-            controllers=population.repeat(each, 0),
-        )
-        returns = [e.rewards.sum() for batch in play(run.workers, request) for e in batch]
-        return np.reshape(returns, (len(population), each)).mean(1)
+    Where failures are rare, most generations meet none, and rank their candidates by what is gained
+    in taking risks. So `hard` of the episodes are drawn from those in which a candidate has lately
+    done worst.
+    """
 
-    return fitness
+    def __init__(self, run: RunFolder, agent: Weights, each: int, hard: int = 0) -> None:
+        self._run, self._agent, self._each, self._hard = run, agent, each, hard
+        self.review_every = REAL_REVIEW_EVERY if hard else 1
+
+    def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
+        seeds = self._seeds("evolve", generation, self._each - self._hard)
+        if self._hard:
+            if generation % self.review_every == 0:
+                self._review(population, generation // self.review_every)
+            rng = seeding.generator(self._run.seed, "hard", self._run.round, generation)
+            again = np.count_nonzero(self._chances) < self._hard
+            seeds += rng.choice(self._tried, self._hard, again, self._chances).tolist()
+        returns = self._returns(population.repeat(self._each, 0), seeds * len(population))
+        return returns.reshape(len(population), self._each).mean(1)
+
+    def _review(self, population: np.ndarray, number: int) -> None:
+        """One candidate in each of many episodes finds more failures than all of them in a few."""
+        self._tried = self._seeds("review", number, REVIEW_EPISODES_EACH * len(population))
+        returns = self._returns(population.repeat(REVIEW_EPISODES_EACH, 0), self._tried)
+        self._chances = shortfall_shares(returns.astype(np.float64))
+
+    def _seeds(self, purpose: str, number: int, count: int) -> list[int]:
+        stream = self._run.seed, purpose, self._run.round
+        return seeding.episode_seeds(seeding.TRAINING_SEEDS, number * count, count, *stream)
+
+    def _returns(self, controllers: np.ndarray, seeds: list[int]) -> np.ndarray:
+        run = self._run
+        request = Play(run.env, self._agent, seeds, fast=run.env.fast, controllers=controllers)
+        return np.array([e.rewards.sum() for batch in play(run.workers, request) for e in batch])

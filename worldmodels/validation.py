@@ -53,10 +53,13 @@ def verdict(returns: np.ndarray, record: float) -> str:
     return f"return {returns.mean():.1f} ± {returns.std():.1f} ({rank})"
 
 
-def validate(run: RunFolder, agent: Weights, dream_score: float | None) -> dict[str, object]:
-    """Score a round's agent, keep it if it is the best, and hold the dream against reality."""
+def validate(
+    run: RunFolder, agent: Weights, dream_score: float | None, count: int = 0
+) -> dict[str, object]:
+    """Score a round's agent, keep it if it is the best, and hold the dream against reality.
+    A `count` of episodes replaces the usual one."""
     settings = run.config.es_training
-    count = settings.validation_episodes if run.config.general.game_name else 0
+    count = (count or settings.validation_episodes) if run.config.general.game_name else 0
     episodes, record = keep_if_best(run, agent, count)
     if not episodes:
         dreamt = "" if dream_score is None else f"dream {dream_score:.1f}, "

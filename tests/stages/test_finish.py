@@ -1,17 +1,22 @@
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import worldmodels
 from tests.toy import QUICK, toy
-from worldmodels import evolving
+from worldmodels import evolving, fitness
 from worldmodels.evolution import Search
 from worldmodels.store import weights
 from worldmodels.store.metrics import column, read_rows
 
 
-def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch):
-    config = toy(es_training={"epochs": 0}, finish={"epochs": 6, "popsize": 8, "sigma": 0.5})
+@pytest.mark.parametrize("more", [{}, {"hard_episodes": 1, "validation_episodes": 9}])
+def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch, more):
+    monkeypatch.setattr(fitness, "REAL_REVIEW_EVERY", 4)
+    finish = {"epochs": 7, "popsize": 8, "sigma": 0.5} | more
+    config = toy(es_training={"epochs": 0}, finish=finish)
     worldmodels.run(config, "unbroken", **QUICK)
     rows = read_rows(Path("unbroken/logs/rounds.csv"))
     assert [row["world"] for row in rows] == ["dream", "real"]
@@ -20,10 +25,10 @@ def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch):
     assert "from a finish in the real environment" in Path(page).read_text()
     assert read_rows(Path("unbroken/logs/rounds.csv")) == rows
 
-    def tell(self, fitness, real=Search.tell):
-        if len(self.history) == 3:
+    def tell(self, returns, real=Search.tell):
+        if len(self.history) == 6:
             raise KeyboardInterrupt
-        real(self, fitness)
+        real(self, returns)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(evolving, "SAVE_EVERY_SECONDS", 0)
@@ -34,3 +39,32 @@ def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch):
         weights.load(Path(f, "agent.safetensors"), "agent") for f in ("run", "unbroken")
     )
     assert ours.key == theirs.key
+    count = more.get("validation_episodes", config.es_training.validation_episodes)
+    assert len(ours.meta["validation"]["seeds"]) == count
+
+
+@pytest.mark.parametrize("rarity", [10, 64])
+def test_hard_episodes_are_those_that_were_failed(monkeypatch, rarity):
+    played = []
+
+    def returns(_, controllers, seeds):
+        played.append(np.array(seeds))
+        return np.where(played[-1] % rarity, 0.0, -100)
+
+    monkeypatch.setattr(fitness.RealFitness, "_returns", returns)
+    score = fitness.RealFitness(SimpleNamespace(seed=0, round=1), None, each=3, hard=2)
+    for generation in range(20):
+        score(np.ones((8, 1, 1)), generation)
+    second, first = played.pop(11), played.pop(0)
+    assert len({*first, *second}) == 128
+    seeds = np.reshape(played, (20, 8, 3))
+    assert (seeds == seeds[:, :1]).all()
+    assert not (seeds[..., 1:] % rarity).any()
+    assert np.isin(seeds[:10, :, 1:], first).all() and np.isin(seeds[10:, :, 1:], second).all()
+    assert len({*seeds[:, 0, 0]} - {*first, *second}) == 20
+    assert seeds.min() >= 2_000_000
+
+
+def test_more_hard_episodes_than_episodes_are_refused():
+    with pytest.raises(worldmodels.WorldModelsError, match="hard_episodes = 3: must be at most"):
+        worldmodels.load_config("carracing", {"finish.hard_episodes": 3})

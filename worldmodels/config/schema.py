@@ -195,9 +195,20 @@ class Finish(_Section):
     epochs: Count = 0
     popsize: Annotated[int, Field(ge=4), _Number] = 24
     n_episodes: Size = 2
+    hard_episodes: Count = 0
     sigma: Rate = 0.02
     components: Count = 16
     average: Share = 0.3
+    validation_episodes: Count = 0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.hard_episodes > self.n_episodes:
+            raise ValueError(
+                f"finish.hard_episodes = {self.hard_episodes}: must be at most "
+                f"finish.n_episodes = {self.n_episodes}"
+            )
+        return self
 
 
 class Replay(_Section):

@@ -5,8 +5,8 @@ import numpy as np
 from worldmodels import checkpoints, seeding
 from worldmodels.agent import Mind, features
 from worldmodels.evolution import Subspace
-from worldmodels.evolving import evolve
-from worldmodels.fitness import real_fitness
+from worldmodels.evolving import Course, evolve
+from worldmodels.fitness import RealFitness
 from worldmodels.play import Play, play
 from worldmodels.progress import log
 from worldmodels.run_folder import RunFolder
@@ -23,8 +23,11 @@ def finish(run: RunFolder) -> None:
     settings, rounds = run.config.finish, read_rows(run.table("rounds"))
     vae, memory, controller = checkpoints.unbundle(run.best_agent())
     dreamt = controller.meta.get("finished_from", controller.identity)
-    search = seeding.fingerprint(dreamt, run.round, settings.essence({"epochs"}))
-    job = seeding.fingerprint(search, settings.epochs)
+    count = settings.validation_episodes
+    search = seeding.fingerprint(
+        dreamt, run.round, settings.essence({"epochs", "validation_episodes"})
+    )
+    job = seeding.fingerprint(search, settings.epochs, *([count] if count else []))
     if any(row.get("job") == job for row in rounds):
         return
     log.info("--- Finish, in the real environment")
@@ -41,14 +44,15 @@ def finish(run: RunFolder) -> None:
     space = Subspace(state.arrays["base"])
     if settings.components:
         space = Subspace.principal(space.base, _inputs(run, agent(space.base)), settings.components)
-    own = settings.model_dump() | {"epochs": (settings.epochs,), "ckpt_path": STATE_FILE}
-    es = run.config.es_training.model_copy(update=own | {"world": "real", "l2_decay": 0.0})
-    fitness = real_fitness(run, agent(space.base), settings.n_episodes)
-    found = evolve(run, es, state, space, fitness, "finish")
+    fitness = RealFitness(run, agent(space.base), settings.n_episodes, settings.hard_episodes)
+    course = Course(
+        "finish", "real", settings.epochs, run.file(STATE_FILE), review_every=fitness.review_every
+    )
+    found = evolve(run, course, state, space, fitness)
     row: dict[str, object] = {"round": run.round, "job": job, "world": "real", "dream_score": None}
     row["finish"] = 1
     row["env_steps"] = rounds[-1].get("env_steps") if rounds else None
-    run.log_rows("rounds", [row | validate(run, agent(found), None)], key=["job"])
+    run.log_rows("rounds", [row | validate(run, agent(found), None, count)], key=["job"])
 
 
 def _inputs(run: RunFolder, agent: Weights) -> np.ndarray:

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from worldmodels import checkpoints, seeding
+from worldmodels.config.schema import at_round
 from worldmodels.dreaming import Starts, random_moments, starts_at
 from worldmodels.errors import WorldModelsError
 from worldmodels.evolution import Subspace
-from worldmodels.evolving import evolve
-from worldmodels.fitness import DreamFitness, Fitness, PlanFitness, real_fitness
+from worldmodels.evolving import Course, evolve
+from worldmodels.fitness import REVIEW_EVERY, DreamFitness, Fitness, PlanFitness, RealFitness
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.play import task_of
@@ -72,8 +73,16 @@ def train_es(
         fitness: Fitness = PlanFitness(run, memory, codec, starts) if settings.plans else dream
     else:
         agent = checkpoints.bundle(vae, memory, controller(space.base))
-        fitness = real_fitness(run, agent, settings.n_episodes)
-    result = controller(evolve(run, settings, state, space, fitness))
+        fitness = RealFitness(run, agent, settings.n_episodes)
+    course = Course(
+        "es_training",
+        settings.world,
+        at_round(settings.epochs, run.round),
+        run.file(settings.ckpt_path),
+        settings.l2_decay,
+        REVIEW_EVERY if settings.world == "dream" else 1,
+    )
+    result = controller(evolve(run, course, state, space, fitness))
     weights.save(run.controller, result)
 
     score = None if dream is None else dream.expected_return(result.arrays["weights"])
