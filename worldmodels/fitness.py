@@ -147,7 +147,7 @@ class RealFitness:
             if generation % self.review_every == 0:
                 self._review(population, generation // self.review_every)
             rng = seeding.generator(self._run.seed, "hard", self._run.round, generation)
-            again = np.count_nonzero(self._chances) < self._hard
+            again = int(np.count_nonzero(self._chances)) < self._hard
             seeds += rng.choice(self._tried, self._hard, again, self._chances).tolist()
         returns = self._returns(population.repeat(self._each, 0), seeds * len(population))
         return returns.reshape(len(population), self._each).mean(1)
