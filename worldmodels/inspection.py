@@ -70,7 +70,6 @@ def is_constant(file: Recording) -> bool:
 
 def _verify(file: Recording) -> None:
     for index in range(len(file)):
-        file.episode(index, np.empty(0))
         found = file.compute_digest(index)
         if file.version and found != file.digests[index]:
             raise WorldModelsError(

@@ -141,3 +141,11 @@ def test_info_notices_an_edit(tmp_path):
         file["rewards"][5] = 9
     with pytest.raises(WorldModelsError, match="episode 1 is not what was recorded"):
         worldmodels.info(path)
+
+
+def test_a_file_that_the_user_has_open_in_h5py_is_read_and_left_open(tmp_path):
+    path = write_numbered(tmp_path / "a.h5", [5, 3])
+    with h5py.File(path) as theirs:
+        with worldmodels.HDF5DataGenerator(path, 8) as batches:
+            assert len(next(iter(batches))) == 8
+        assert theirs["rewards"][4] == 2

@@ -58,6 +58,17 @@ def reading(path: Path) -> Iterator[None]:
         raise WorldModelsError(f"{path} is damaged or cut short: {reason}") from error
 
 
+def open_unlocked(path: Path, **options: Any) -> h5py.File:
+    """For reading. Finished files are replaced, never changed, so readers need no lock."""
+    try:
+        return h5py.File(path, "r", locking=False, **options)
+    except OSError as error:
+        if "flag values don't match" not in str(error):
+            raise
+    # The caller has the file open too, with h5py's usual lock, and HDF5 shares one handle.
+    return h5py.File(path, "r", **options)
+
+
 @dataclass(frozen=True)
 class Header:
     state_shape: tuple[int, ...]

@@ -60,7 +60,7 @@ class MinariReader:
             self._parts = _choose(dict(_leaves(json.loads(meta["observation_space"]))), key)
 
     def __iter__(self) -> Iterator[Episode]:
-        with layout.reading(self._path.parent), h5py.File(self._path, "r", locking=False) as file:
+        with layout.reading(self._path.parent), layout.open_unlocked(self._path) as file:
             for index in range(self.count):
                 yield self._episode(file, f"episode_{index}")
 

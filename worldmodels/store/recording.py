@@ -31,8 +31,7 @@ class Recording:
         with layout.reading(self.path):
             if not h5py.is_hdf5(self.path):
                 raise layout.LayoutError("is not an HDF5 file")
-            # Finished files are replaced, never changed, so readers need no lock.
-            self.file = h5py.File(self.path, "r", locking=False, rdcc_nbytes=1 << 20)
+            self.file = layout.open_unlocked(self.path, rdcc_nbytes=1 << 20)
             try:
                 self._open()
             except BaseException:

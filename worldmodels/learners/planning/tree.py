@@ -103,7 +103,7 @@ class Trees:
     def ranges(self) -> np.ndarray:
         """The distance from each tree's lowest value to its highest, `[B]`."""
         worths = self._worths[: self.size].reshape(-1, self.count)
-        return np.maximum(_most(worths) - np.minimum.reduce(worths), SMALLEST_RANGE)
+        return np.maximum(_most(worths) - _least(worths), SMALLEST_RANGE)
 
     def nodes(self, rows: np.ndarray) -> Nodes:
         """The q of an untried action is a blend of the model's value for the node and the prior's
@@ -116,7 +116,7 @@ class Trees:
         return Nodes(logits, priors, visits, q, passes)
 
 
-_most, _total = np.maximum.reduce, np.add.reduce
+_most, _least, _total = np.maximum.reduce, np.minimum.reduce, np.add.reduce
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
