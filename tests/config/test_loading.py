@@ -142,3 +142,9 @@ def test_a_run_keeps_the_version_of_the_preset_that_it_began_with(file):
     for version in load_config(name), load_config(file):
         RunFolder(Path("run"), version).save()
         assert list(RunFolder.read(Path("run"), name, changed).changes) == list(changed)
+
+
+def test_a_run_that_moves_to_another_preset_gets_todays_version():
+    RunFolder(Path("run"), load_config("carracing", {"general.seed": 3})).save()
+    moved = RunFolder.read(Path("run"), "carracing-best", {"general.seed": 3})
+    assert moved.config == load_config("carracing-best", {"general.seed": 3})

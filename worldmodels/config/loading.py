@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
@@ -52,16 +52,34 @@ def load_config(
 
 def load_nearest(source: ConfigSource, overrides: Mapping[str, Any] | None, to: Config) -> Config:
     """As `load_config`, but a preset that has been tuned again is taken in whichever version is
-    nearest to a config. So the command that began a run resumes it in every later release."""
-    versions = []
-    if isinstance(source, str) and source in preset_names():
-        earlier = Path(str(resources.files("worldmodels.presets"))) / "earlier"
-        for file in sorted(earlier.glob(f"{source}.*.toml")):
-            with suppress(WorldModelsError):
-                versions.append(load_config(file, overrides))
-    versions.insert(0, load_config(source, overrides))
-    wanted = to.flat()
-    return min(versions, key=lambda v: sum(wanted[key] != x for key, x in v.flat().items()))
+    nearest to a config. So the command that began a run resumes it in every later release.
+    A config that is nearer still to another preset began with that, and gets today's version."""
+    current, wanted = load_config(source, overrides), to.flat()
+    if not isinstance(source, str) or source not in preset_names():
+        return current
+
+    def distance(version: Config) -> int:
+        return sum(wanted[key] != value for key, value in version.flat().items())
+
+    nearest = min([current, *_loadable(_earlier(source), overrides)], key=distance)
+    if nearest is not current and distance(nearest):
+        others = _loadable([*preset_names(), *_earlier("*")], overrides)
+        if any(distance(other) < distance(nearest) for other in others):
+            return current
+    return nearest
+
+
+def _earlier(preset: str) -> list[Path]:
+    folder = Path(str(resources.files("worldmodels.presets"))) / "earlier"
+    return sorted(folder.glob(f"{preset}.*.toml"))
+
+
+def _loadable(
+    sources: Iterable[ConfigSource], overrides: Mapping[str, Any] | None
+) -> Iterator[Config]:
+    for source in sources:
+        with suppress(WorldModelsError):
+            yield load_config(source, overrides)
 
 
 def validate(values: object) -> Config:
