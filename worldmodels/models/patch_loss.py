@@ -51,6 +51,7 @@ class PatchLoss(torch.autograd.Function):
         return error, kl
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(context: Any, of_error: Tensor, of_kl: Tensor) -> tuple[Tensor | None, ...]:
         pixels, unit, sums, slope, mean, spread, growth, paints, bias = context.saved_tensors
         flow, of_kl = context.flow, of_kl[:, None]
