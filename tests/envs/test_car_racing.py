@@ -27,8 +27,10 @@ def test_the_fast_path_has_stock_physics_and_nearly_stock_pixels(seed, settings)
         assert type(fast.env.unwrapped).__module__.startswith("worldmodels.")
         fast.reset(99)  # an earlier track must leave no trace
         ours, theirs, errors, total, ending = fast.reset(seed), stock.reset(seed), [], 0, None
+        gauges = []
         while ending is None:
             errors.append(np.abs(ours.astype(int) - theirs).mean())
+            gauges.append(np.abs(ours.astype(int) - theirs)[len(ours) * 7 // 8 :].mean())
             assert np.median(ours.astype(int) - theirs) == 0, "flat colours must be the same"
             action = follow_the_road(theirs, stock.env.unwrapped.road_color)
             (ours, reward, ending), (theirs, *expected) = fast.step(action), stock.step(action)
@@ -37,6 +39,7 @@ def test_the_fast_path_has_stock_physics_and_nearly_stock_pixels(seed, settings)
             total += reward
     assert total > 20
     assert np.mean(errors) < 2
+    assert np.mean(gauges) < 0.1, "agents read their speed from the dashboard's blur"
 
 
 def test_the_fast_physics_is_equal_under_skids_locked_wheels_and_wild_controls(monkeypatch):

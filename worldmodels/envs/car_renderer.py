@@ -113,14 +113,19 @@ def _fixed_point(points: np.ndarray) -> np.ndarray:
 def _gauge(
     side: int, xs: tuple[int, int], ys: tuple[int, int], colour: tuple[int, int, int]
 ) -> np.ndarray:
-    """The dashboard with one box on it, given in window pixels."""
+    """The dashboard with one box on it, given in window pixels.
+
+    It is shrunk by way of the stock frame's size, since agents read their speed from the blur.
+    """
+    size = stock.STATE_W
 
     def covered(ends: tuple[int, int], window: int) -> np.ndarray:
-        low, high = min(ends) * side / window, (max(ends) + 1) * side / window
-        pixels = np.arange(side)
+        low, high = min(ends) * size / window, (max(ends) + 1) * size / window
+        pixels = np.arange(size)
         return (np.minimum(high, pixels + 1) - np.maximum(low, pixels)).clip(0)
 
-    cover = np.outer(covered(ys, stock.WINDOW_H)[side * 7 // 8 :], covered(xs, stock.WINDOW_W))
+    cover = np.outer(covered(ys, stock.WINDOW_H)[size * 7 // 8 :], covered(xs, stock.WINDOW_W))
+    cover = cv2.resize(cover, (side, side // 8), interpolation=cv2.INTER_AREA)
     return np.rint(cover[..., None] * colour).astype(np.uint8)
 
 
