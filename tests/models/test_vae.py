@@ -61,11 +61,10 @@ def test_the_fast_errors_have_the_plain_ones_values_and_gradients(patch_size, hi
     painted = from_patches(painted, (16, 24, 3)) if patch_size else painted.permute(0, 2, 3, 1)
     plain = (painted - wanted) ** 2 + highlight * (painted.relu() - wanted.relu()) ** 2
     kl = (mean**2 + log_var.exp() - log_var - 1).sum(1) / 2
-    losses = (
-        torch.cat([plain.sum((1, 2, 3)), kl]),
-        torch.cat(model.losses(states, noise, highlight)),
-    )
-    torch.testing.assert_close(*losses, rtol=1e-5, atol=1e-6)
+    errors, (our_errors, our_kl) = plain.sum((1, 2, 3)), model.losses(states, noise, highlight)
+    torch.testing.assert_close(errors, our_errors, rtol=1e-5, atol=0)
+    torch.testing.assert_close(kl, our_kl, rtol=1e-5, atol=1e-6)
+    losses = torch.cat([errors, kl]), torch.cat([our_errors, our_kl])
     shares, weights = torch.tensor([1.0, 2, 3, 50, 0, 20]), list(model.parameters())
     gradients = [torch.autograd.grad(loss @ shares, weights) for loss in losses]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
