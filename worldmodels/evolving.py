@@ -28,8 +28,6 @@ class Course:
     generations: int
     state_file: Path
     l2_decay: float = 0.0
-    # Between reviews a fitness remembers what was hard, so a search resumes from the last one.
-    review_every: int = 1
 
 
 def evolve(
@@ -47,7 +45,7 @@ def evolve(
     if search.diagonal:
         log.info(f"controller: {space.size:,} parameters, so the search is diagonal")
     if done < generations:
-        done -= done % course.review_every
+        done -= done % fitness.review_every
     search.replay(state.arrays["fitness"][:done])
     rows: list[dict[str, object]] = []
 

@@ -1,9 +1,9 @@
 """How a population of controllers is scored, in the dream or in the real environment."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,13 +18,18 @@ from worldmodels.play import Play, play
 from worldmodels.run_folder import RunFolder
 from worldmodels.store.weights import Weights
 
-# Mean returns `[P]` of controllers `[P, Z + H + 1, outputs]`, in a generation.
-Fitness = Callable[[np.ndarray, int], np.ndarray]
-
 REVIEW_EVERY = 20  # generations between searches for hard starts
 REVIEW_STARTS = 1024
 REAL_REVIEW_EVERY = 10  # and for hard episodes
 REVIEW_EPISODES_EACH = 8
+
+
+class Fitness(Protocol):
+    # Between reviews a fitness remembers what was hard, so a search resumes from the last one.
+    review_every: int
+
+    def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
+        """Mean returns `[P]` of controllers `[P, Z + H + 1, outputs]`."""
 
 
 def trial_of(run: RunFolder) -> Trial:
@@ -41,11 +46,12 @@ class DreamFitness:
         self._run, self._count, self._trial = run, len(starts.z), trial_of(run)
         self._returns = Dreamers(run, memory, starts, run.config.rnn_training.temperature).returns
         self._chances: np.ndarray | None = None
+        self.review_every = REVIEW_EVERY if run.config.es_training.hard_starts else 1
 
     def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
         settings, count = self._run.config.es_training, self._count
         rng = seeding.generator(self._run.seed, "dream", self._run.round, generation)
-        if (share := settings.hard_starts) and generation % REVIEW_EVERY == 0:
+        if (share := settings.hard_starts) and generation % self.review_every == 0:
             tried = rng.permutation(count)[:REVIEW_STARTS]
             returns = self._returns(population[:2], tried, self._trial, rng).mean(0)
             self._chances = np.full(count, (1 - share) / count)
@@ -67,6 +73,8 @@ class PlanFitness:
     So a controller is judged only on latents as sharp as those it will really see, and each start
     is dreamt once for all generations.
     """
+
+    review_every = 1
 
     def __init__(self, run: RunFolder, memory: Weights, codec: ActionCodec, starts: Starts) -> None:
         if len(codec.choices) != 1:
@@ -134,11 +142,14 @@ class RealFitness:
 
     Where failures are rare, most generations meet none, and rank their candidates by what is gained
     in taking risks. So `hard` of the episodes are drawn from those in which a candidate has lately
-    done worst.
+    done worst, and `noise` on the actions turns narrow escapes into failures.
     """
 
-    def __init__(self, run: RunFolder, agent: Weights, each: int, hard: int = 0) -> None:
-        self._run, self._agent, self._each, self._hard = run, agent, each, hard
+    def __init__(
+        self, run: RunFolder, agent: Weights, each: int, hard: int = 0, noise: float = 0.0
+    ) -> None:
+        self._run, self._each, self._hard = run, each, hard
+        self._request = Play(run.env, agent, (), fast=run.env.fast).with_noise(noise)
         self.review_every = REAL_REVIEW_EVERY if hard else 1
 
     def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
@@ -163,6 +174,6 @@ class RealFitness:
         return seeding.episode_seeds(seeding.TRAINING_SEEDS, number * count, count, *stream)
 
     def _returns(self, controllers: np.ndarray, seeds: list[int]) -> np.ndarray:
-        run = self._run
-        request = Play(run.env, self._agent, seeds, fast=run.env.fast, controllers=controllers)
-        return np.array([e.rewards.sum() for batch in play(run.workers, request) for e in batch])
+        request = replace(self._request, seeds=seeds, controllers=controllers)
+        batches = play(self._run.workers, request)
+        return np.array([episode.rewards.sum() for batch in batches for episode in batch])

@@ -46,6 +46,10 @@ class Play:
     batch: int = 8
     registration: Any = None
 
+    def with_noise(self, scale: float) -> "Play":
+        """The same scale in every episode. An episode's seed decides its noise."""
+        return replace(self, noise=(scale, scale) if scale else None)
+
     def part(self, first: int, count: int) -> "Play":
         rows = slice(first, first + count)
         controllers = None if self.controllers is None else self.controllers[rows]

@@ -19,7 +19,9 @@ def check_exam(run: RunFolder) -> None:
         task_of(run.exam_env)
 
 
-def keep_if_best(run: RunFolder, agent: Weights, count: int) -> tuple[list[Episode], float]:
+def keep_if_best(
+    run: RunFolder, agent: Weights, count: int, noise: float = 0.0
+) -> tuple[list[Episode], float]:
     """Play `count` episodes, and save the agent as the run's best unless the holder scores more.
     Returns the episodes and the holder's score."""
     holder = weights.load_if_present(run.best, "agent")
@@ -32,8 +34,9 @@ def keep_if_best(run: RunFolder, agent: Weights, count: int) -> tuple[list[Episo
 
     # The same episodes every time, so that agents are compared and not their luck.
     seeds = seeding.episode_seeds(seeding.VALIDATION_SEEDS, 0, count, run.seed, "validate")
-    exam = seeding.fingerprint(run.exam_env.essence(), count)
-    episodes = _play(run, agent, seeds)
+    exam = seeding.fingerprint(run.exam_env.essence(), count, *([noise] if noise else []))
+    request = Play(run.exam_env, agent, seeds, fast=run.env.fast).with_noise(noise)
+    episodes = _play(run, request)
     returns = [run.score(episode) for episode in episodes]
     record = -np.inf
     if holder is not None:
@@ -41,7 +44,8 @@ def keep_if_best(run: RunFolder, agent: Weights, count: int) -> tuple[list[Episo
         if earlier.get("exam") == exam:
             record = earlier["mean"]
         else:
-            record = float(np.mean([run.score(episode) for episode in _play(run, holder, seeds)]))
+            again = _play(run, replace(request, agent=holder))
+            record = float(np.mean([run.score(episode) for episode in again]))
     if (mean := float(np.mean(returns))) >= record:
         result = {"exam": exam, "mean": mean, "seeds": seeds, "returns": returns}
         weights.save(run.best, replace(agent, meta=agent.meta | {"validation": result}))
@@ -60,7 +64,7 @@ def validate(
     A `count` of episodes replaces the usual one."""
     settings = run.config.es_training
     count = (count or settings.validation_episodes) if run.config.general.game_name else 0
-    episodes, record = keep_if_best(run, agent, count)
+    episodes, record = keep_if_best(run, agent, count, settings.validation_noise)
     if not episodes:
         dreamt = "" if dream_score is None else f"dream {dream_score:.1f}, "
         log.info(f"Round {run.round}: {dreamt}not validated in the real environment")
@@ -104,10 +108,10 @@ def is_exploited(dream: float, real: float, episodes: list[Episode], horizon: in
     return bool(dream - real > max(abs(real) / 2, spread))
 
 
-def _play(run: RunFolder, agent: Weights, seeds: list[int]) -> list[Episode]:
+def _play(run: RunFolder, request: Play) -> list[Episode]:
     episodes: list[Episode] = []
-    with bar("validate", len(seeds), "episodes") as progress:
-        for batch in play(run.workers, Play(run.exam_env, agent, seeds, fast=run.env.fast)):
+    with bar("validate", len(request.seeds), "episodes") as progress:
+        for batch in play(run.workers, request):
             episodes += batch
             progress.update(len(batch))
     return episodes

@@ -52,7 +52,8 @@ def test_hard_episodes_are_those_that_were_failed(monkeypatch, rarity):
         return np.where(played[-1] % rarity, 0.0, -100)
 
     monkeypatch.setattr(fitness.RealFitness, "_returns", returns)
-    score = fitness.RealFitness(SimpleNamespace(seed=0, round=1), None, each=3, hard=2)
+    run = SimpleNamespace(seed=0, round=1, env=toy().general)
+    score = fitness.RealFitness(run, None, each=3, hard=2)
     for generation in range(20):
         score(np.ones((8, 1, 1)), generation)
     second, first = played.pop(11), played.pop(0)

@@ -185,6 +185,7 @@ class EsTraining(_Section):
     reward_cap: ByRound[Real] | None = None
     cap_window: Size = 8
     validation_episodes: Count = 32
+    validation_noise: Amount = 0.0
     processes: Annotated[int, Field(ge=-1), _Number] = -1
     ckpt_path: Path = "resume/search.safetensors"
     mind_path: Path = "controller.safetensors"
@@ -196,6 +197,7 @@ class Finish(_Section):
     popsize: Annotated[int, Field(ge=4), _Number] = 24
     n_episodes: Size = 2
     hard_episodes: Count = 0
+    action_noise: Amount = 0.0
     sigma: Rate = 0.02
     components: Count = 16
     average: Share = 0.3

@@ -44,10 +44,10 @@ def finish(run: RunFolder) -> None:
     space = Subspace(state.arrays["base"])
     if settings.components:
         space = Subspace.principal(space.base, _inputs(run, agent(space.base)), settings.components)
-    fitness = RealFitness(run, agent(space.base), settings.n_episodes, settings.hard_episodes)
-    course = Course(
-        "finish", "real", settings.epochs, run.file(STATE_FILE), review_every=fitness.review_every
+    fitness = RealFitness(
+        run, agent(space.base), settings.n_episodes, settings.hard_episodes, settings.action_noise
     )
+    course = Course("finish", "real", settings.epochs, run.file(STATE_FILE))
     found = evolve(run, course, state, space, fitness)
     row: dict[str, object] = {"round": run.round, "job": job, "world": "real", "dream_score": None}
     row["finish"] = 1

@@ -13,7 +13,7 @@ from worldmodels.dreaming import Starts, random_moments, starts_at
 from worldmodels.errors import WorldModelsError
 from worldmodels.evolution import Subspace
 from worldmodels.evolving import Course, evolve
-from worldmodels.fitness import REVIEW_EVERY, DreamFitness, Fitness, PlanFitness, RealFitness
+from worldmodels.fitness import DreamFitness, Fitness, PlanFitness, RealFitness
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.play import task_of
@@ -26,7 +26,8 @@ from worldmodels.task import Task
 from worldmodels.validation import validate
 
 # Settings that do not change what a generation computes.
-_INCIDENTAL = {"epochs", "validation_episodes", "processes", "ckpt_path", "mind_path", "logs_dir"}
+_INCIDENTAL = {"epochs", "validation_episodes", "validation_noise", "processes"}
+_INCIDENTAL |= {"ckpt_path", "mind_path", "logs_dir"}
 
 
 def train_es(
@@ -80,7 +81,6 @@ def train_es(
         at_round(settings.epochs, run.round),
         run.file(settings.ckpt_path),
         settings.l2_decay,
-        REVIEW_EVERY if settings.world == "dream" else 1,
     )
     result = controller(evolve(run, course, state, space, fitness))
     weights.save(run.controller, result)

@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import worldmodels
+from tests.toy import QUICK, toy
+from worldmodels import checkpoints, fitness
+from worldmodels.run_folder import RunFolder
+from worldmodels.store import weights
+from worldmodels.store.metrics import read_rows
+from worldmodels.store.weights import Weights
+from worldmodels.validation import keep_if_best
+
+STEPS = 13  # in an episode of Counting, on average; action n earns n / 4 in each
+
+
+@pytest.fixture
+def run(finished):
+    """Not the shared folder itself, since validation writes there."""
+    Path("run").mkdir()
+    return RunFolder(Path("run"), RunFolder.read(finished, None).config)
+
+
+def always(action, finished):
+    vae, memory, controller = checkpoints.unbundle(RunFolder.read(finished, None).best_agent())
+    matrix = np.zeros_like(controller.arrays["weights"])
+    matrix[-1, action] = 1
+    return checkpoints.bundle(
+        vae, memory, Weights("controller", {"weights": matrix}, controller.meta)
+    )
+
+
+def mean(episodes):
+    return np.mean([episode.rewards.sum() for episode in episodes])
+
+
+def test_noise_replaces_its_share_of_a_validations_actions(run, finished):
+    agent = always(3, finished)
+    steady, shaky, again = (keep_if_best(run, agent, 48, noise)[0] for noise in (0, 0.4, 0.4))
+    assert all((episode.actions == 3).all() for episode in steady)
+    actions = np.concatenate([episode.actions for episode in shaky])
+    # One random action in four is the agent's own.
+    assert (actions != 3).mean() == pytest.approx(0.4 * 3 / 4, abs=0.06)
+    assert mean(again) == mean(shaky)
+
+
+def test_a_score_without_noise_is_no_record_for_one_with_it(run, finished):
+    keep_if_best(run, always(3, finished), 16)
+    steady = weights.load(run.best, "agent").meta["validation"]["mean"]
+    episodes, record = keep_if_best(run, always(3, finished), 16, 0.4)
+    assert record == mean(episodes) < steady
+
+
+def test_real_candidates_meet_the_same_noise(run, finished):
+    agent = always(3, finished)
+    population = checkpoints.unbundle(agent)[2].arrays["weights"][None].repeat(2, 0)
+    steady, shaky = (
+        fitness.RealFitness(run, agent, 32, noise=noise)(population, 0) for noise in (0, 0.4)
+    )
+    assert shaky[0] == shaky[1]
+    # A random action earns 3/8 less than the best.
+    assert steady[0] - shaky[0] == pytest.approx(STEPS * 0.4 * 3 / 8, rel=0.25)
+
+
+def test_both_noise_settings_reach_the_environment():
+    def logged(name, validation, search):
+        finish = {"epochs": 1, "popsize": 4, "action_noise": search}
+        config = toy(es_training={"validation_noise": validation}, finish=finish)
+        worldmodels.run(config, name, **QUICK)
+        tables = (read_rows(Path(name, "logs", f"{t}.csv")) for t in ("rounds", "controller"))
+        return next(tables)[0]["return_mean"], next(tables)[-1]["mean"]
+
+    plain, examined, searched = logged("a", 0, 0), logged("b", 1, 0), logged("c", 0, 1)
+    assert examined[0] != plain[0] == searched[0]
+    assert searched[1] != plain[1] == examined[1]
