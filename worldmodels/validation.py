@@ -58,22 +58,24 @@ def verdict(returns: np.ndarray, record: float) -> str:
 
 
 def validate(
-    run: RunFolder, agent: Weights, dream_score: float | None, count: int = 0
+    run: RunFolder, agent: Weights, dream_score: float | None, count: int = 0, name: str = ""
 ) -> dict[str, object]:
     """Score a round's agent, keep it if it is the best, and hold the dream against reality.
-    A `count` of episodes replaces the usual one."""
-    settings = run.config.es_training
+    A `count` of episodes replaces the usual one, and a `name` the round's in the log."""
+    settings, name = run.config.es_training, name or f"Round {run.round}"
     count = (count or settings.validation_episodes) if run.config.general.game_name else 0
     episodes, record = keep_if_best(run, agent, count, settings.validation_noise)
     if not episodes:
         dreamt = "" if dream_score is None else f"dream {dream_score:.1f}, "
-        log.info(f"Round {run.round}: {dreamt}not validated in the real environment")
+        log.info(f"{name}: {dreamt}not validated in the real environment")
         return {"best": 1}
 
     returns = np.array([run.score(episode) for episode in episodes])
     mean = float(returns.mean())
     real_score = horizon_return(episodes, settings.horizon)
-    line = f"Round {run.round}: {verdict(returns, record)}"
+    line = f"{name}: {verdict(returns, record)}"
+    if settings.validation_noise:
+        line += f" with action noise {settings.validation_noise:g}"
     if dream_score is not None:
         line += f"; in {settings.horizon} steps, dream {dream_score:.1f} and real {real_score:.1f}"
     log.info(line)

@@ -74,3 +74,13 @@ def test_both_noise_settings_reach_the_environment():
     plain, examined, searched = logged("a", 0, 0), logged("b", 1, 0), logged("c", 0, 1)
     assert examined[0] != plain[0] == searched[0]
     assert searched[1] != plain[1] == examined[1]
+
+
+def test_the_log_and_the_report_say_that_validation_is_noisy(caplog):
+    caplog.set_level("INFO", "worldmodels")
+    config = toy(es_training={"validation_noise": 0.5}, finish={"epochs": 1, "popsize": 4})
+    worldmodels.run(config, "run", **QUICK)
+    noisy = [line.split(":")[0] for line in caplog.messages if "with action noise 0.5" in line]
+    assert noisy == ["Round 1", "Finish"]
+    page = worldmodels.run(None, "run", overrides={"run.report": True}, **QUICK)["report"]
+    assert "Validation adds action noise of 0.5" in Path(page).read_text()

@@ -52,7 +52,8 @@ def finish(run: RunFolder) -> None:
     row: dict[str, object] = {"round": run.round, "job": job, "world": "real", "dream_score": None}
     row["finish"] = 1
     row["env_steps"] = rounds[-1].get("env_steps") if rounds else None
-    run.log_rows("rounds", [row | validate(run, agent(found), None, count)], key=["job"])
+    row |= validate(run, agent(found), None, count, "Finish")
+    run.log_rows("rounds", [row], key=["job"])
 
 
 def _inputs(run: RunFolder, agent: Weights) -> np.ndarray:

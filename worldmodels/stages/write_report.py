@@ -161,4 +161,6 @@ def _summary(run: RunFolder, rounds: Sequence[Mapping[str, str]]) -> str:
             "a finish in the real environment" if rounds[best].get("finish") else f"round {number}"
         )
         text = f"The best agent is from {origin}, with {score:.1f} in validation."
+        if noise := run.config.es_training.validation_noise:
+            text += f" Validation adds action noise of {noise:g}, which lowers its scores."
     return text + sections.evaluation(run)
