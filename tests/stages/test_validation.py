@@ -77,9 +77,8 @@ def test_both_noise_settings_reach_the_environment():
 
 
 def test_the_log_and_the_report_say_that_validation_is_noisy(caplog):
-    caplog.set_level("INFO", "worldmodels")
     config = toy(es_training={"validation_noise": 0.5}, finish={"epochs": 1, "popsize": 4})
-    worldmodels.run(config, "run", **QUICK)
+    worldmodels.run(config, "run", workers=1)
     noisy = [line.split(":")[0] for line in caplog.messages if "with action noise 0.5" in line]
     assert noisy == ["Round 1", "Finish"]
     page = worldmodels.run(None, "run", overrides={"run.report": True}, **QUICK)["report"]
