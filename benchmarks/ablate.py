@@ -12,10 +12,10 @@ import torch
 from measuring import report, scratch_run, unseen_returns
 
 import worldmodels
-from worldmodels import checkpoints
-from worldmodels.evolution import Subspace
-from worldmodels.run_folder import RunFolder
+from worldmodels.models import checkpoints
+from worldmodels.runs.folder import RunFolder
 from worldmodels.store import weights
+from worldmodels.training.cma_es import Subspace
 
 TRACKS = 64
 CHANGES: dict[str, dict[str, Any]] = {

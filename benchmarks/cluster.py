@@ -14,14 +14,14 @@ import psutil
 from measuring import report
 from threadpoolctl import threadpool_limits
 
-from worldmodels.agent import Mind
-from worldmodels.evolution import Search
-from worldmodels.fitness import DreamFitness, RealFitness
-from worldmodels.play import Play, play
-from worldmodels.run_folder import RunFolder
+from worldmodels.agents.jobs import Play, play
+from worldmodels.agents.mind import Mind
+from worldmodels.runs.folder import RunFolder
 from worldmodels.stages.train_es import _starts
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import EpisodeWriter
+from worldmodels.training.cma_es import Search
+from worldmodels.training.fitness import DreamFitness, RealFitness
 from worldmodels.workers import Workers
 
 sys.path.append(str(Path(__file__).parent.parent))
@@ -47,7 +47,7 @@ def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], ob
     def record() -> None:
         request = Play(run.env, agent, range(2_000_000, 2_000_024), fast=True, keep_states=True)
         with EpisodeWriter(scratch / "rollouts.h5") as writer:
-            for batch in play(run.workers, request):
+            for batch in play(run.compute.workers, request):
                 writer.add(batch)
 
     real = RealFitness(run, agent, 1)
@@ -71,7 +71,7 @@ def main() -> None:
         def spent() -> np.ndarray:
             return np.array([sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids.values()])
 
-        with Workers(cluster=cluster.address) as run.workers:
+        with Workers(cluster=cluster.address) as run.compute.workers:
             for name, (jobs, work) in kinds(run, Path(scratch)).items():
                 before = spent()
                 work()

@@ -13,11 +13,11 @@ import numpy as np
 from measuring import report, untrained
 
 import worldmodels
+from worldmodels.agents.players import load_player
+from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.envs.games import Game
 from worldmodels.envs.observation import Preprocessor
-from worldmodels.finding import find_agent
-from worldmodels.players import load_player
-from worldmodels.rollout import Manner
+from worldmodels.runs.lookup import find_agent
 
 GAMES = 200
 
@@ -26,7 +26,7 @@ def moves(player: Any, env: Game, states: list[Any]) -> list[int]:
     worlds, look = [], Preprocessor(player.task)
     for env.state in states:
         worlds.append(SimpleNamespace(task=player.task, raw=env._observation()))
-    policy = player.policy(Manner(range(len(states)), worlds))
+    policy = player.policy(PolicyOptions(range(len(states)), worlds))
     seen = np.stack([look(world.raw) for world in worlds])
     return policy.act(seen, np.arange(len(states)))[:, 0].tolist()
 

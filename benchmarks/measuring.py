@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 
 import worldmodels
-from worldmodels.play import Play, close_simulators, play
-from worldmodels.run_folder import RunFolder
+from worldmodels.agents.jobs import Play, close_simulators, play
+from worldmodels.runs.folder import RunFolder
 from worldmodels.workers import Workers
 
 WM = [sys.executable, "-m", "worldmodels"]

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from worldmodels.agent import Mind
+from worldmodels.agents.mind import Mind
 from worldmodels.envs.car_frames import clean_frame
 from worldmodels.models.patches import to_patches
 from worldmodels.models.vae import VAE

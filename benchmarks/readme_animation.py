@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from worldmodels.agent import Mind
-from worldmodels.dreaming import Dream, Starts
+from worldmodels.agents.jobs import Play, play
+from worldmodels.agents.mind import Mind
+from worldmodels.dreams.dream import Dream, Starts
 from worldmodels.models.controller import controller_outputs
-from worldmodels.play import Play, play
 from worldmodels.plots.animation import save_animation, side_by_side
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
 from worldmodels.workers import Workers
 
 START, STEPS = 25, 160

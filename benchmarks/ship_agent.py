@@ -4,9 +4,9 @@ import argparse
 import shutil
 from pathlib import Path
 
-from worldmodels.run_folder import AGENT_FILE, RUN_FILE, RunFolder
+from worldmodels.runs.folder import AGENT_FILE, RUN_FILE, RunFolder
+from worldmodels.runs.trained import WorldModel
 from worldmodels.store.writer import EpisodeWriter
-from worldmodels.world_model import WorldModel
 
 STEPS = 2500
 

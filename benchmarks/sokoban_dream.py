@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from measuring import report
 
-from worldmodels.checkpoints import memory_from, vae_from
-from worldmodels.dreaming import Dream, Starts
+from worldmodels.agents.jobs import Play, play
+from worldmodels.dreams.dream import Dream, Starts
 from worldmodels.envs import sokoban
-from worldmodels.play import Play, play
-from worldmodels.run_folder import RunFolder
+from worldmodels.models.checkpoints import memory_from, vae_from
+from worldmodels.runs.folder import RunFolder
 from worldmodels.workers import Workers
 
 STEPS = 5

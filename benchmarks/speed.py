@@ -24,15 +24,16 @@ from measuring import WM, measure, report
 from threadpoolctl import threadpool_limits
 
 import worldmodels
-from worldmodels import checkpoints, training
-from worldmodels.agent import Mind, MindPolicy
-from worldmodels.dream_jobs import JOB_DREAMS
-from worldmodels.dreaming import Dream, Starts, dream_returns
+from worldmodels.agents.mind import Mind, MindPolicy
+from worldmodels.dreams.cpu import FastDream
+from worldmodels.dreams.dream import Dream, Starts, dream_returns
+from worldmodels.dreams.jobs import JOB_DREAMS
 from worldmodels.envs.simulator import Simulator
-from worldmodels.fast_dream import FastDream
-from worldmodels.fitness import RealFitness, trial_of
-from worldmodels.run_folder import RunFolder
+from worldmodels.models import checkpoints
+from worldmodels.runs.folder import RunFolder
 from worldmodels.store.batches import HDF5DataGenerator
+from worldmodels.training import fit
+from worldmodels.training.fitness import RealFitness, trial_of
 from worldmodels.workers.jobs import keep_freed_memory
 
 Figures = Iterator[tuple[str, float]]
@@ -132,7 +133,7 @@ def dreams(run: RunFolder, mind: Mind) -> Figures:
 
 def timed_training(run: RunFolder, stage: Callable[..., Any], section: str) -> tuple[float, float]:
     """The seconds of a real epoch's loop, and how many of those were spent waiting for data."""
-    seconds, prefetched = np.zeros(2), training.prefetched
+    seconds, prefetched = np.zeros(2), fit.prefetched
 
     def watched(ready: Iterator[Any]) -> Iterator[Any]:
         while True:
@@ -152,7 +153,7 @@ def timed_training(run: RunFolder, stage: Callable[..., Any], section: str) -> t
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch.object(training, "prefetched", watching),
+        mock.patch.object(fit, "prefetched", watching),
     ):
         Path(scratch, "rollouts.h5").symlink_to(run.rollouts.resolve())
         if section == "rnn_training":
@@ -165,7 +166,7 @@ def timed_training(run: RunFolder, stage: Callable[..., Any], section: str) -> t
 
 def trainings(run: RunFolder) -> Figures:
     """The four ways take turns, since the machine's speed drifts."""
-    settings, vae = run.config.vae_training, checkpoints.vae_from(run.load("vae"))
+    settings, vae = run.config.vae_fit, checkpoints.vae_from(run.load("vae"))
     turns = []
     with HDF5DataGenerator(run.rollouts, settings.batch_size) as generator:
         batches = list(generator.epoch(0, BATCHES))
@@ -177,7 +178,7 @@ def trainings(run: RunFolder) -> Figures:
             read, waited = timed_training(run, worldmodels.train_vae, "vae_training")
             turns.append((ours, usual, read, reading, waited))
     ours, usual, read, reading, waited = np.mean(turns, 0)
-    frames, what = sum(map(len, batches)), "VAE training, frames a second"
+    frames, what = sum(map(len, batches)), "VAE fit, frames a second"
     yield from compared(f"{what} from memory", frames / ours, "plain", frames / usual)
     yield from compared(f"{what} from HDF5", frames / read, "plain", frames / reading)
     yield "share of V's training spent waiting for HDF5", waited / read

@@ -15,10 +15,10 @@ import numpy as np
 from measuring import report, scratch_run, unseen_returns
 
 import worldmodels
-from worldmodels.dream_episodes import DreamEpisodes
-from worldmodels.run_folder import RunFolder
+from worldmodels.dreams.episodes import DreamEpisodes
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.trained import WorldModel
 from worldmodels.store.metrics import read_rows
-from worldmodels.world_model import WorldModel
 
 EPISODES = 100
 TEMPERATURES = (0.1, 0.5, 1.0, 1.15, 1.3)

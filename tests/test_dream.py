@@ -3,15 +3,15 @@ import pytest
 import torch
 
 from tests.toy import write_numbered
-from worldmodels.dreaming import Dream, Starts, Trial, dream_returns, random_moments, starts_at
+from worldmodels.dreams.cpu import FastDream
+from worldmodels.dreams.dream import Dream, Starts, Trial, dream_returns, random_moments, starts_at
 from worldmodels.episode import Episode
-from worldmodels.fast_dream import FastDream
-from worldmodels.fitness import shortfall_shares
 from worldmodels.models.mdn_rnn import END_PRIOR, Memory
+from worldmodels.runs.validation import horizon_return, is_exploited
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import EpisodeWriter
 from worldmodels.task import ActionSpace
-from worldmodels.validation import horizon_return, is_exploited
+from worldmodels.training.fitness import shortfall_shares
 
 SPACE = ActionSpace.spanning(np.array([-1.0]), np.array([1.0]))
 

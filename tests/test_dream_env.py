@@ -11,7 +11,8 @@ from gymnasium.utils.env_checker import check_env
 import worldmodels
 from tests.toy import FIXTURES, QUICK, contents, toy
 from tests.toy_envs import Shapes
-from worldmodels import WorldModelsError, checkpoints
+from worldmodels import WorldModelsError
+from worldmodels.models import checkpoints
 from worldmodels.store import weights
 
 DREAM = "worldmodels/Dream-v0"

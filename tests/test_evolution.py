@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from worldmodels import WorldModelsError
-from worldmodels.evolution import Search, Subspace
+from worldmodels.training.cma_es import CmaEs, Subspace
 
 
 def climb(search, generations, peak):
@@ -15,20 +15,20 @@ def climb(search, generations, peak):
 
 def test_it_finds_the_peak_without_touching_numpys_generator():
     before = np.random.get_state()[1].copy()
-    np.testing.assert_allclose(climb(Search(6, 0.5, 12, seed=0), 80, 2.0).mean, 2, atol=1e-2)
+    np.testing.assert_allclose(climb(CmaEs(6, 0.5, 12, seed=0), 80, 2.0).mean, 2, atol=1e-2)
     assert np.array_equal(np.random.get_state()[1], before)
 
 
 def test_replay_rebuilds_the_search_bit_for_bit():
-    whole, resumed = climb(Search(6, 0.5, 8, seed=0), 30, 1.0), Search(6, 0.5, 8, seed=0)
+    whole, resumed = climb(CmaEs(6, 0.5, 8, seed=0), 30, 1.0), CmaEs(6, 0.5, 8, seed=0)
     resumed.replay(np.array(whole.history[:17]))
     assert np.array_equal(climb(resumed, 13, 1.0).mean, whole.mean)
-    assert not np.array_equal(climb(Search(6, 0.5, 8, seed=1), 30, 1.0).mean, whole.mean)
+    assert not np.array_equal(climb(CmaEs(6, 0.5, 8, seed=1), 30, 1.0).mean, whole.mean)
 
 
 def test_50000_parameters_switch_to_a_diagonal_search():
     tracemalloc.start()
-    search = climb(Search(50_000, 0.1, 8, seed=0), 3, 1.0)
+    search = climb(CmaEs(50_000, 0.1, 8, seed=0), 3, 1.0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert search.diagonal
@@ -37,7 +37,7 @@ def test_50000_parameters_switch_to_a_diagonal_search():
 
 
 def test_nan_is_an_error_and_not_a_median():
-    search = Search(3, 0.1, 4, seed=0)
+    search = CmaEs(3, 0.1, 4, seed=0)
     search.ask()
     with pytest.raises(WorldModelsError, match="generation 1 is inf or NaN"):
         search.tell(np.array([1, np.nan, 2, 3]))

@@ -15,8 +15,9 @@ import torch
 import worldmodels
 from tests.toy import FIXTURES, QUICK, contents, toy, wm
 from tests.toy_envs import Counting, Shapes
-from worldmodels import WorldModelsError, checkpoints
-from worldmodels.keras_bridge import export_keras
+from worldmodels import WorldModelsError
+from worldmodels.models import checkpoints
+from worldmodels.models.keras_bridge import export_keras
 from worldmodels.models.patches import from_patches
 from worldmodels.store import weights
 from worldmodels.store.metrics import read_rows

@@ -4,13 +4,14 @@ import torch
 
 import worldmodels
 from tests.toy import QUICK, toy
-from worldmodels import WorldModelsError, checkpoints
-from worldmodels.dreaming import Starts
-from worldmodels.fitness import PlanFitness, make_plans
+from worldmodels import WorldModelsError
+from worldmodels.dreams.dream import Starts
+from worldmodels.models import checkpoints
 from worldmodels.models.mdn_rnn import Memory, State
-from worldmodels.run_folder import RunFolder
-from worldmodels.store.weights import Weights
+from worldmodels.runs.folder import RunFolder
 from worldmodels.task import ActionSpace
+from worldmodels.training.fitness import PlanFitness, make_plans
+from worldmodels.weights import Weights
 
 
 def test_plans_hold_their_first_action_or_switch_once():

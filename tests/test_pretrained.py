@@ -7,7 +7,7 @@ import pytest
 import worldmodels
 from tests.toy import QUICK, wm
 from worldmodels import WorldModelsError
-from worldmodels.finding import pretrained_folder, pretrained_names
+from worldmodels.runs.lookup import pretrained_folder, pretrained_names
 
 
 def listing(name):

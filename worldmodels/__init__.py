@@ -7,28 +7,28 @@ import os
 from importlib import import_module
 from typing import Any
 
-from worldmodels.registry import register_environments
+from worldmodels.envs.registry import register_environments
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `wm --help` does not wait for torch.
 _HOMES = {
-    "CarRacingAgent": "explore",
+    "CarRacingAgent": "agents.explorers",
     "Config": "config.schema",
     "HDF5DataGenerator": "store.batches",
     "MemoryVisualization": "plots.memory",
-    "MoveNPushAgent": "explore",
+    "MoveNPushAgent": "agents.explorers",
     "StoreTransitions": "store.transitions",
     "WorldModelsError": "errors",
     "convert": "api",
-    "convert_data_with_vae": "conversion",
-    "create_generating_agent": "explore",
+    "convert_data_with_vae": "runs.latents",
+    "create_generating_agent": "agents.explorers",
     "dream": "api",
     "evaluate": "api",
     "export_keras": "api",
     "export_minari": "api",
     "import_data": "api",
-    "info": "summary",
+    "info": "stages.info",
     "init": "api",
     "load_agent": "api",
     "load_config": "config.loading",

@@ -10,35 +10,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from worldmodels import keras_bridge, pipeline
+from worldmodels import pipeline
+from worldmodels.agents.agent import Agent
 from worldmodels.config.loading import ConfigSource
 from worldmodels.errors import WorldModelsError
-from worldmodels.finding import find_agent, find_player
-from worldmodels.learners import commands as learners
-from worldmodels.learners import terminal
 from worldmodels.learners.muzero.reanalysis import reanalyse_file
-from worldmodels.learners.producing import produce
-from worldmodels.learners.report import write_report as write_learner_report
-from worldmodels.opening import Options, opened, refuse_unused, run_or_pretrained
-from worldmodels.players import Agent
-from worldmodels.progress import bar, log, reporting
-from worldmodels.run_folder import RunFolder, require
+from worldmodels.progress import log, reporting
+from worldmodels.reporting.learner import write_learner_report
+from worldmodels.runs.folder import RunFolder, require
+from worldmodels.runs.lookup import find_agent, find_player
+from worldmodels.runs.open import Options, opened, refuse_unused, run_or_pretrained
+from worldmodels.runs.trained import WorldModel
 from worldmodels.seeding import unseen_seeds
+from worldmodels.stages import export
+from worldmodels.stages import train_learner as learners
 from worldmodels.stages.convert import convert as convert_stage
 from worldmodels.stages.evaluate import evaluate as evaluate_stage
 from worldmodels.stages.film_dream import film_dream
 from worldmodels.stages.import_data import import_data as import_stage
+from worldmodels.stages.init import write_starter
+from worldmodels.stages.play_game import play_game as play_game_stage
+from worldmodels.stages.produce import produce
 from worldmodels.stages.record import record as record_stage
 from worldmodels.stages.train_es import train_es as train_es_stage
 from worldmodels.stages.train_mem import train_mem as train_mem_stage
 from worldmodels.stages.train_vae import train_vae as train_vae_stage
 from worldmodels.stages.write_report import write_report
-from worldmodels.starter import write_starter
-from worldmodels.store import minari
-from worldmodels.store.recording import PathLike, Recording
-from worldmodels.store.writer import settle
-from worldmodels.training import Callback
-from worldmodels.world_model import WorldModel
+from worldmodels.store.recording import PathLike
+from worldmodels.training.fit import Callback
 
 Files = PathLike | Sequence[PathLike]
 
@@ -60,7 +59,7 @@ def run(
     with opened(config, run_dir, options, check=check) as folder:
         if _is_world_model(folder):
             return pipeline.run_rounds(folder)
-        return learners.run(folder, _path(ingest))
+        return pipeline.run_learner(folder, _path(ingest))
 
 
 def record(
@@ -210,7 +209,7 @@ def play_game(
     with opened(config, run_dir, options, writes=False) as folder:
         refuse_unused(folder, options, "a game", "search.")
         agent = learners.with_search(folder, folder.best_agent(), options)
-        return terminal.play_game(agent, second=second)
+        return play_game_stage(agent, second=second)
 
 
 def evaluate(
@@ -343,19 +342,8 @@ def export_minari(
 ) -> Path:
     """Write a recording as a Minari dataset in the new folder `output`."""
     with opened(config, run_dir, options, writes=False) as folder:
-        source, target = _path(recording) or require(folder.rollouts, "record"), Path(output)
-        settle(source)
-        with Recording(source) as file, bar("export", len(file), "episodes") as progress:
-            if not len(file):
-                raise WorldModelsError(f"export needs at least 1 episode, and {source} has none.")
-            if file.header.env.get("views"):
-                log.warning(f"The observations of {source} are exported as packed bytes.")
-            if dropped := ", ".join(file.per_step(0, 1)):
-                log.warning(
-                    f"Minari has no place for these columns, so they are left out: {dropped}"
-                )
-            minari.write(file, target.expanduser(), progress.update)
-        return target
+        source = _path(recording) or require(folder.rollouts, "record")
+        return export.to_minari(source, Path(output).expanduser())
 
 
 def export_keras(
@@ -369,7 +357,7 @@ def export_keras(
     """Write V as `encoder.keras` and `decoder.keras` in the folder `output`."""
     with opened(config, run_dir, options, writes=False) as folder:
         target = _path(output) or folder.path / "keras"
-        return keras_bridge.export_keras(folder.load("vae", _path(vae)), target)
+        return export.to_keras(folder.load("vae", _path(vae)), target)
 
 
 def load_agent(run_dir: PathLike) -> Agent:

@@ -7,13 +7,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from worldmodels.dream_episodes import DreamEpisodes
+from worldmodels.agents.jobs import close_simulators
+from worldmodels.dreams.episodes import DreamEpisodes
 from worldmodels.errors import WorldModelsError
-from worldmodels.finding import find_run
-from worldmodels.play import close_simulators
 from worldmodels.plots.canvas import as_pictures
+from worldmodels.runs.lookup import find_run
+from worldmodels.runs.trained import WorldModel
 from worldmodels.task import ActionSpace
-from worldmodels.world_model import WorldModel
 
 OBSERVATIONS = ("latent", "latent+memory", "pixels")
 

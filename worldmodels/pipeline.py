@@ -9,18 +9,19 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import save_figure
 from worldmodels.plots.learning_curve import learning_curve
 from worldmodels.progress import log
-from worldmodels.run_folder import RunFolder
+from worldmodels.reporting.learner import learner_curve, write_learner_report
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.validation import check_eval_env
 from worldmodels.stages.convert import convert
 from worldmodels.stages.evaluate import evaluate
 from worldmodels.stages.finish import finish
 from worldmodels.stages.record import record
 from worldmodels.stages.train_es import train_es
+from worldmodels.stages.train_learner import train_opened
 from worldmodels.stages.train_mem import train_mem
 from worldmodels.stages.train_vae import train_vae
 from worldmodels.stages.write_report import write_report
 from worldmodels.store.atomic import write_bytes
-from worldmodels.store.metrics import read_rows
-from worldmodels.validation import check_exam
 
 
 def check_changes(run: RunFolder) -> None:
@@ -28,7 +29,7 @@ def check_changes(run: RunFolder) -> None:
     rounds = run.config.run.rounds
     if run.config.finish.epochs and not run.config.general.game_name:
         raise WorldModelsError("A finish needs a simulator: set finish.epochs = 0.")
-    check_exam(run)
+    check_eval_env(run)
     if rounds < run.round and "run.rounds" in run.changes:
         raise run.refusal("run.rounds", f"this run has reached round {run.round}")
     if "general.seed" in run.changes and run.rollouts.exists():
@@ -56,9 +57,16 @@ def run_rounds(run: RunFolder) -> dict[str, Any]:
         with run.timing("finish"):
             finish(run)
 
-    curve = learning_curve(read_rows(run.table("rounds")), config)
+    curve = learning_curve(run.logs.rows("rounds"), config)
     save_figure(run.path / "learning_curve.png", curve)
     return conclude(run, write_report)
+
+
+def run_learner(folder: RunFolder, pipe: Path | None) -> dict[str, Any]:
+    with folder.timing(f"train_{folder.config.run.learner}"):
+        train_opened(folder, (), pipe)
+    save_figure(folder.path / "learning_curve.png", learner_curve(folder))
+    return conclude(folder, write_learner_report)
 
 
 def conclude(run: RunFolder, report: Callable[[RunFolder], Path]) -> dict[str, Any]:

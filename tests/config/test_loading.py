@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from tests.toy import FIXTURES, ROOT
 from worldmodels import Config, WorldModelsError, load_config
+from worldmodels.config.crop import parse_crop
 from worldmodels.config.loading import parse_assignments, preset_names
 from worldmodels.config.schema import at_round
-from worldmodels.crop import parse_crop
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
 
 TOML = '# é\n[vae_training]\nlearning_rate = 1e-4\nbatch_size = "7"\n'
 JSON = '{\n"vae_training": {"learning_rate": "1e-4", "batch_size": 7.0}\n}\n'

@@ -8,9 +8,9 @@ import pytest
 import worldmodels
 from tests.toy import QUICK
 from worldmodels import WorldModelsError, load_config
+from worldmodels.agents.jobs import Play, play_here
 from worldmodels.envs.simulator import Simulator
 from worldmodels.episode import Ending
-from worldmodels.play import Play, play_here
 
 
 def episodes(fast, limit):

@@ -5,7 +5,7 @@ from pathlib import Path
 from tests.toy import same_contents
 from worldmodels import load_config
 from worldmodels.learners import session
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
 
 SMALL = {"learning.hidden": [16], "learning.channels": 4, "learning.batch_size": 16}
 SMALL |= {"learning.validation_episodes": 2, "learning.validate_every": 40, "replay.min_steps": 50}

@@ -11,13 +11,13 @@ from tests.learners.small import same_learner, shrunk
 from tests.toy import FIXTURES, QUICK, ROOT, contents, toy, wm
 from tests.toy_envs import Cue
 from worldmodels import WorldModelsError
+from worldmodels.agents.jobs import task_of
+from worldmodels.agents.players import load_player
+from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.learners import session
 from worldmodels.learners.c51.learner import Implementation
-from worldmodels.play import task_of
-from worldmodels.players import load_player
 from worldmodels.replay.samples import Transitions
-from worldmodels.rollout import Manner
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
 from worldmodels.store import weights
 from worldmodels.store.metrics import column, read_rows
 from worldmodels.store.recording import Recording
@@ -165,7 +165,10 @@ def test_a_world_models_features_are_the_same_in_play_and_in_training(finished):
     with Recording(run.rollouts) as file:
         episode = file.episode(0)
     player = load_player(run.best_agent())
-    policy, played = player.policy(Manner([0], [SimpleNamespace(task=player.task, raw=None)])), []
+    policy, played = (
+        player.policy(PolicyOptions([0], [SimpleNamespace(task=player.task, raw=None)])),
+        [],
+    )
     for state, action in zip(episode.states, episode.actions, strict=True):
         policy.act(state[None], np.arange(1))
         played.append(policy.history.frames[0, 0].copy())

@@ -22,9 +22,9 @@ from worldmodels import WorldModelsError
 from worldmodels.episode import Ending, Episode
 from worldmodels.learners.muzero.learner import Implementation as MuZero
 from worldmodels.store import weights
-from worldmodels.store.frames import Decoder, Goodbye, encode
 from worldmodels.store.pipe import PipeReader, PipeWriter
 from worldmodels.store.recording import Recording
+from worldmodels.store.wire import Decoder, Goodbye, encode
 
 
 def episode(seed, steps=5, **columns):

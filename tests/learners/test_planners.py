@@ -13,20 +13,20 @@ import worldmodels
 from tests.learners.small import same_learner, shrunk
 from tests.toy import FIXTURES, QUICK, toy, wm
 from worldmodels import WorldModelsError
+from worldmodels.agents.jobs import task_of
+from worldmodels.agents.players import load_player
+from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.envs.games import GAME, Game
 from worldmodels.envs.observation import Preprocessor
-from worldmodels.finding import find_agent
 from worldmodels.learners import session
-from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.acting import ActionSetPolicy
 from worldmodels.learners.alphazero.learner import Implementation as AlphaZero
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.muzero.learner import Implementation
-from worldmodels.play import task_of
-from worldmodels.players import load_player
 from worldmodels.replay.targets import value_errors
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.rollout import Manner
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.lookup import find_agent
 from worldmodels.store.metrics import column, read_rows
 from worldmodels.store.recording import Recording
 
@@ -53,7 +53,7 @@ def wins_taken(player):
             wins.append(moves)
     player.settings = player.settings.model_copy(update={"eval_simulations": 2})
     states = np.stack([Preprocessor(player.task)(world.raw) for world in worlds])
-    made = player.policy(Manner(range(200), worlds)).act(states, np.arange(200))
+    made = player.policy(PolicyOptions(range(200), worlds)).act(states, np.arange(200))
     return np.mean([move in moves for (move,), moves in zip(made, wins, strict=True)])
 
 
@@ -196,13 +196,13 @@ def test_an_agent_trained_against_an_opponent_sees_only_its_own_turns(monkeypatc
     config = shrunk("tictactoe-muzero", learning__frames=0, muzero__action_planes=True)
     against = {"general.env_kwargs": {"opponent": "random"}}
     worldmodels.train_muzero(config, "run", overrides=against, **QUICK)
-    movers, see = [], MenuPolicy.see
+    movers, see = [], ActionSetPolicy.see
 
     def watched(policy, *arguments):
-        movers.append(policy.manner.worlds[0].raw["to_play"][0])
+        movers.append(policy.options.worlds[0].raw["to_play"][0])
         see(policy, *arguments)
 
-    monkeypatch.setattr(MenuPolicy, "see", watched)
+    monkeypatch.setattr(ActionSetPolicy, "see", watched)
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join("012345678")))
     worldmodels.play_game(None, "run")
     assert set(movers) == {1}

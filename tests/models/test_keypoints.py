@@ -5,7 +5,8 @@ import torch
 import worldmodels
 from tests.toy import QUICK, toy
 from tests.toy_envs import Sprites
-from worldmodels import WorldModelsError, checkpoints
+from worldmodels import WorldModelsError
+from worldmodels.models import checkpoints
 from worldmodels.models.keypoints import EXTENT, STRAY_WEIGHT, Locate, stray_loss
 from worldmodels.models.vae import VAE
 from worldmodels.store import weights

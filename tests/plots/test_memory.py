@@ -4,7 +4,8 @@ import torch
 
 import worldmodels
 from tests.toy import QUICK, contents
-from worldmodels import MemoryVisualization, checkpoints
+from worldmodels import MemoryVisualization
+from worldmodels.models import checkpoints
 from worldmodels.plots import memory as drawing
 from worldmodels.plots.canvas import GAP
 from worldmodels.store import weights

@@ -7,7 +7,7 @@ from PIL import Image, ImageSequence
 import worldmodels
 from tests.toy import QUICK, toy, wm
 from worldmodels import WorldModelsError
-from worldmodels.dreaming import Dream
+from worldmodels.dreams.dream import Dream
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.stages.film_dream import dream_along
 from worldmodels.task import ActionSpace

@@ -6,10 +6,10 @@ import pytest
 
 import worldmodels
 from tests.toy import QUICK, toy
-from worldmodels import evolving, fitness
-from worldmodels.evolution import Search
 from worldmodels.store import weights
 from worldmodels.store.metrics import column, read_rows
+from worldmodels.training import fitness
+from worldmodels.training.cma_es import Search
 
 
 @pytest.mark.parametrize("more", [{}, {"hard_episodes": 1, "validation_episodes": 9}])
@@ -31,7 +31,7 @@ def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch, m
         real(self, returns)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(evolving, "SAVE_EVERY_SECONDS", 0)
+        patch.setattr(evolve, "SAVE_EVERY_SECONDS", 0)
         patch.setattr(Search, "tell", tell)
         worldmodels.run(config, "run", **QUICK)
     worldmodels.run(None, "run", **QUICK)

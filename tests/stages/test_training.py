@@ -9,8 +9,10 @@ import torch
 
 import worldmodels
 from tests.toy import FIXTURES, QUICK, contents, same_contents, toy, write_numbered
-from worldmodels import HDF5DataGenerator, WorldModelsError, checkpoints, training
+from worldmodels import HDF5DataGenerator, WorldModelsError
+from worldmodels.models import checkpoints
 from worldmodels.store import metrics, weights
+from worldmodels.training import fit
 
 STAGES = [worldmodels.train_vae, worldmodels.convert, worldmodels.train_mem, worldmodels.train_es]
 
@@ -137,7 +139,7 @@ def test_one_inf_is_named_before_training_starts(finished):
 
 
 def test_early_stopping_keeps_the_best_epoch(monkeypatch):
-    real_epoch, scripted = training.Trainer.epoch, iter([5.0, 3.0, 4.0, 3.5, 1.0])
+    real_epoch, scripted = fit.Trainer.epoch, iter([5.0, 3.0, 4.0, 3.5, 1.0])
 
     def epoch(self, on_step):
         figures = real_epoch(self, on_step)
@@ -145,7 +147,7 @@ def test_early_stopping_keeps_the_best_epoch(monkeypatch):
         return figures
 
     two = through(worldmodels.train_vae, toy(vae_training={"epochs": 2}), "two")
-    monkeypatch.setattr(training.Trainer, "epoch", epoch)
+    monkeypatch.setattr(fit.Trainer, "epoch", epoch)
     nine = through(worldmodels.train_vae, toy(vae_training={"epochs": 9, "patience": 2}), "nine")
     assert len(metrics.read_rows(nine.parent / "logs" / "vae.csv")) == 4
     assert weights.load(nine, "vae").identity == weights.load(two, "vae").identity

@@ -5,12 +5,13 @@ import pytest
 
 import worldmodels
 from tests.toy import QUICK, toy
-from worldmodels import checkpoints, fitness
-from worldmodels.run_folder import RunFolder
+from worldmodels.models import checkpoints
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.validation import keep_if_best
 from worldmodels.store import weights
 from worldmodels.store.metrics import read_rows
-from worldmodels.store.weights import Weights
-from worldmodels.validation import keep_if_best
+from worldmodels.training import fitness
+from worldmodels.weights import Weights
 
 STEPS = 13  # in an episode of Counting, on average; action n earns n / 4 in each
 

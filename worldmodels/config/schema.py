@@ -13,7 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from worldmodels.crop import parse_crop
+from worldmodels.config.crop import parse_crop
+from worldmodels.config.trust import Code
 
 T = TypeVar("T")
 
@@ -58,7 +59,7 @@ class _Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
     )
 
-    def essence(self, incidental: Set[str] = frozenset()) -> dict[str, Any]:
+    def fingerprint_values(self, incidental: Set[str] = frozenset()) -> dict[str, Any]:
         """The values that identify a piece of work. Defaults are left out, so that a key added in
         a later release does not make finished work look stale."""
         return self.model_dump(mode="json", exclude=set(incidental), exclude_defaults=True)
@@ -97,7 +98,7 @@ class General(_Section):
         return shape
 
 
-class Recording(_Section):
+class RecordingSettings(_Section):
     episodes: ByRound[Size] = (100,)
     noise: tuple[Amount, Amount] = (0.05, 0.6)
     hold: Size = 1
@@ -312,7 +313,7 @@ class Config(_Section):
     """All settings. `load_config` makes one from a preset or a file."""
 
     general: General = General()
-    recording: Recording = Recording()
+    recording: RecordingSettings = RecordingSettings()
     vae_training: VaeTraining = VaeTraining()
     rnn_training: RnnTraining = RnnTraining()
     es_training: EsTraining = EsTraining()
@@ -373,6 +374,10 @@ class Config(_Section):
         if len({*paths, es.ckpt_path, es.mind_path}) < 4:
             raise ValueError("each ckpt_path and mind_path must name a different file")
         return self
+
+    def code(self) -> dict[str, Code]:
+        """What could be a user's "module:name", by its key."""
+        return {"general.game_name": Code(self.general.game_name, self.general.env_kwargs)}
 
     def unused_sections(self) -> set[str]:
         """Those that belong to other learners."""

@@ -6,7 +6,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from worldmodels.crop import parse_crop
+from worldmodels.config.crop import parse_crop
 from worldmodels.envs.car_frames import clean_frame
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import CHANNELS, Task, is_image

@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from worldmodels import checkpoints
-from worldmodels.agent import Noise
+from worldmodels.agents.mind import Noise
+from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.envs.observation import Preprocessor
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.towers import as_tensors
+from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
-from worldmodels.rollout import Manner
-from worldmodels.store.weights import Weights
 from worldmodels.task import ActionSpace, Task
 from worldmodels.views import unpack
+from worldmodels.weights import Weights
 
 MAX_CHOICES = 4096
 
 
-def menu_of(space: ActionSpace, listed: Sequence[Sequence[float]] = ()) -> np.ndarray:
+def action_set_of(space: ActionSpace, listed: Sequence[Sequence[float]] = ()) -> np.ndarray:
     """The actions to choose among, `[choices, A]`: those listed, or all that there are."""
     low, high = space.bounds
     if listed:
@@ -41,9 +41,11 @@ def menu_of(space: ActionSpace, listed: Sequence[Sequence[float]] = ()) -> np.nd
     return space.typed(np.indices(space.choices).reshape(space.dim, -1).T + low)
 
 
-def as_choices(menu: np.ndarray, actions: np.ndarray) -> np.ndarray:
+def as_choices(action_set: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """The nearest entry of the menu for each action, `[T, 1]`."""
-    distances = np.square(actions[:, None].astype(np.float32) - menu.astype(np.float32)).sum(-1)
+    distances = np.square(actions[:, None].astype(np.float32) - action_set.astype(np.float32)).sum(
+        -1
+    )
     return distances.argmin(1)[:, None].astype(np.int16)
 
 
@@ -66,7 +68,7 @@ class History:
             held[rows] = np.concatenate([held[rows, 1:], newest[:, None]], 1)
 
 
-class MenuPlayer:
+class ActionSetPlayer:
     """A stored agent's network, and the task that it plays."""
 
     def __init__(self, agent: Weights, network: Any) -> None:
@@ -76,19 +78,21 @@ class MenuPlayer:
             self.task = Task.model_validate(agent.meta["task"])
 
 
-class MenuPolicy:
+class ActionSetPolicy:
     """A subclass says which entry of the menu to take."""
 
-    def __init__(self, task: Task, meta: dict[str, Any], manner: Manner) -> None:
-        self.task, self.manner, self._version = task, manner, meta["version"]
-        self.menu = task.action_space.typed(np.array(meta["menu"]))
-        self.history = History(len(manner.seeds), meta["model"]["stack"])
+    def __init__(self, task: Task, meta: dict[str, Any], options: PolicyOptions) -> None:
+        self.task, self.options, self._version = task, options, meta["version"]
+        self.action_set = task.action_space.typed(np.array(meta["menu"]))
+        self.history = History(len(options.seeds), meta["model"]["stack"])
         # The states are another's when this agent plays for a recording with other preprocessing.
-        self._own_look = None if task.sees_like(manner.worlds[0].task) else Preprocessor(task)
+        self._own_look = None if task.sees_like(options.worlds[0].task) else Preprocessor(task)
         self._noise = None
-        if manner.noise is not None:
-            codec = ActionCodec(ActionSpace.between("discrete", (), "int64", 0, len(self.menu) - 1))
-            self._noise = Noise(codec, manner.noise, manner.hold, manner.seeds)
+        if options.noise is not None:
+            codec = ActionCodec(
+                ActionSpace.between("discrete", (), "int64", 0, len(self.action_set) - 1)
+            )
+            self._noise = Noise(codec, options.noise, options.hold, options.seeds)
 
     @torch.inference_mode()
     def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -98,11 +102,11 @@ class MenuPolicy:
             random = self._noise.interrupt(torch.tensor(chosen[:, None]), rows).numpy()[:, 0]
             chosen = np.where(self.legal(rows)[np.arange(len(rows)), random], random, chosen)
         self.history.chosen[rows] = chosen
-        return self.menu[chosen]
+        return self.action_set[chosen]
 
     def see(self, states: np.ndarray, rows: np.ndarray) -> None:
         if self._own_look is not None:
-            worlds = [self.manner.worlds[row] for row in rows]
+            worlds = [self.options.worlds[row] for row in rows]
             seen = [world.observation if self.task.rendered else world.raw for world in worlds]
             states = np.stack([self._own_look(observation) for observation in seen])
         self.history.push(self.features(states, rows), rows)
@@ -115,10 +119,10 @@ class MenuPolicy:
 
     def legal(self, rows: np.ndarray) -> np.ndarray:
         """Which entries of the menu may be taken, `[B, choices]`."""
-        space, legal = self.task.action_space, np.ones((len(rows), len(self.menu)), bool)
+        space, legal = self.task.action_space, np.ones((len(rows), len(self.action_set)), bool)
         for place, row in enumerate(rows):
-            if (mask := space.legal(self.manner.worlds[row].raw)) is not None:
-                legal[place] = mask[self.menu[:, 0] - int(space.low[0] or 0)]
+            if (mask := space.legal(self.options.worlds[row].raw)) is not None:
+                legal[place] = mask[self.action_set[:, 0] - int(space.low[0] or 0)]
         return legal
 
     def choose(self, rows: np.ndarray) -> np.ndarray:

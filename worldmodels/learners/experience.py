@@ -10,19 +10,19 @@ from typing import Any, Self
 import numpy as np
 
 from worldmodels import seeding
-from worldmodels.collecting import collecting
+from worldmodels.agents.collecting import collecting
+from worldmodels.agents.jobs import play
 from worldmodels.config.schema import General
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
-from worldmodels.learners.fitting import check_episode, check_recording, read_episode
-from worldmodels.play import play
+from worldmodels.learners.checks import check_episode, check_recording, read_episode
 from worldmodels.progress import bar, log
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
 from worldmodels.store.pipe import PipeReader
 from worldmodels.store.recording import Recording, open_all
-from worldmodels.store.weights import Weights
 from worldmodels.store.writer import EpisodeWriter, cast, settle
 from worldmodels.task import Task
+from worldmodels.weights import Weights
 
 PART_BYTES = 32 << 20
 INGESTED = 256  # episodes at a time
@@ -38,8 +38,10 @@ class Experience:
     """Episodes that the recording holds already come first, so a resumed run plays none twice.
     Those with a `source` were copied in for a warm start, and count towards no limit."""
 
-    def __init__(self, run: RunFolder, general: General, task: Task, menu: np.ndarray) -> None:
-        self._run, self._general, self.task, self._menu = run, general, task, menu
+    def __init__(
+        self, run: RunFolder, general: General, task: Task, action_set: np.ndarray
+    ) -> None:
+        self._run, self._general, self.task, self._action_set = run, general, task, action_set
         self._pipe: PipeReader | None = None
         self.taken = self.games = self.frames = 0
         self._level_frames, self._level_lengths = np.zeros(general.levels), np.ones(general.levels)
@@ -80,7 +82,7 @@ class Experience:
             for index in range(len(file)):
                 episode = read_episode(file, index, self.task)
                 try:
-                    check_episode(episode, self.task, self._menu, self._general.levels)
+                    check_episode(episode, self.task, self._action_set, self._general.levels)
                 except WorldModelsError as error:
                     raise WorldModelsError(
                         f"Episode {index} of {path} does not fit. {error}"
@@ -119,7 +121,9 @@ class Experience:
         config = self._run.config
         request = collecting(config, self._general, agent, exploring=True)
         request = replace(request, seeds=self._seeds(count), batch=config.learning.episodes_per_job)
-        return self._accept([e for batch in play(self._run.workers, request) for e in batch])
+        return self._accept(
+            [e for batch in play(self._run.compute.workers, request) for e in batch]
+        )
 
     def ingest(self, wait: float) -> list[Episode]:
         """Those that have come through the pipe. They are on disk when this returns."""
@@ -137,7 +141,7 @@ class Experience:
 
         for episode in episodes:
             try:
-                check_episode(episode, self.task, self._menu, self._general.levels)
+                check_episode(episode, self.task, self._action_set, self._general.levels)
                 final = None if episode.final_state is None else typed(episode.final_state)
                 actions = self.task.action_space.typed(episode.actions)
                 episode = replace(episode, states=typed(episode.states), final_state=final)

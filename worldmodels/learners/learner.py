@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from worldmodels import checkpoints
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
-from worldmodels.learners.acting import as_choices, menu_of
+from worldmodels.learners.acting import action_set_of, as_choices
 from worldmodels.learners.towers import board_side, views_of
+from worldmodels.models import checkpoints
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.run_folder import RunFolder
-from worldmodels.store.weights import Weights, prefixed
+from worldmodels.runs.folder import RunFolder
 from worldmodels.task import Task
+from worldmodels.weights import Weights, prefixed
 
 
 class Learner:
@@ -23,7 +23,7 @@ class Learner:
     def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
         """`saved` is the session's last state, for whatever a learner keeps in `agent`."""
         self.run, self.task, self.views = run, task, task.views
-        self.menu = self.make_menu()
+        self.action_set = self.make_action_set()
         settings = run.config.learning
         # The arguments of the network, which cannot change once it exists.
         self.sizes: dict[str, Any] = {
@@ -31,7 +31,7 @@ class Learner:
             "stack": run.config.replay.stack,
             "channels": settings.channels,
             "hidden": list(settings.hidden),
-            "choices": len(self.menu),
+            "choices": len(self.action_set),
         }
         if window := settings.board_window:
             if window > max(map(board_side, views_of(task))):
@@ -42,8 +42,8 @@ class Learner:
             self.sizes["board_window"] = window
         self.networks = nn.ModuleDict()  # all are saved; "online" is trained, and plays
 
-    def make_menu(self) -> np.ndarray:
-        return menu_of(self.task.action_space)
+    def make_action_set(self) -> np.ndarray:
+        return action_set_of(self.task.action_space)
 
     def build(self) -> None:
         """Fill `networks`."""
@@ -68,11 +68,11 @@ class Learner:
 
     def prepare(self, episode: Episode) -> Episode:
         """A recorded episode as the buffer is to hold it."""
-        return replace(episode, actions=as_choices(self.menu, episode.actions))
+        return replace(episode, actions=as_choices(self.action_set, episode.actions))
 
     def agent(self, version: int) -> Weights:
         meta = {"learner": self.run.config.run.learner, "model": self.sizes, "version": version}
-        meta |= {"task": self.task.model_dump(mode="json"), "menu": self.menu.tolist()}
+        meta |= {"task": self.task.model_dump(mode="json"), "menu": self.action_set.tolist()}
         arrays = prefixed("network", checkpoints.arrays_of(self.networks["online"]))
         return Weights("agent", arrays, meta)
 

@@ -5,18 +5,19 @@ from collections import defaultdict
 
 import numpy as np
 
-from worldmodels import checkpoints, descent, seeding
+from worldmodels import seeding
 from worldmodels.envs.games import is_self_play
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.experience import Experience
 from worldmodels.learners.learner import Learner
+from worldmodels.models import checkpoints, descent
 from worldmodels.progress import bar, log
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.validation import keep_if_best, verdict
 from worldmodels.store import weights
-from worldmodels.store.weights import Weights, prefixed
-from worldmodels.validation import keep_if_best, verdict
+from worldmodels.weights import Weights, prefixed
 
 SAVE_EVERY_SECONDS = 15
 WAIT_SECONDS = 0.2  # for a pipe, when nobody else plays
@@ -57,7 +58,7 @@ class Session:
             )
         with descent.seeded(seeding.derive(run.seed, "network")):
             learner.build()
-        checkpoints.place(learner.networks, run.device)
+        checkpoints.place(learner.networks, run.compute.device)
         self._online = learner.networks["online"]
         decay = run.config.learning.weight_decay
         self._optimiser = descent.adam(self._online, eps=1e-5, weight_decay=decay)
@@ -160,8 +161,8 @@ class Session:
     def _validate(self, experience: Experience) -> None:
         run, agent = self._run, self._learner.agent(self._batches)
         # Winning against itself would only show that it is weak in the other seat.
-        exam, count = run.exam_env, run.config.learning.validation_episodes
-        alone = is_self_play(exam.game_name, exam.env_kwargs)
+        count = run.config.learning.validation_episodes
+        alone = is_self_play(run.eval_env.game_name, run.eval_env.env_kwargs)
         episodes, record = keep_if_best(run, agent, 0 if alone else count)
         row: dict[str, object] = {"batches": self._batches, "games": experience.games}
         row |= {"frames": experience.frames, "learning_rate": learning_rate(run, self._batches)}
@@ -173,14 +174,14 @@ class Session:
             row |= {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
             row["best"], line = int(returns.mean() >= record), f"{line}: {verdict(returns, record)}"
         log.info(line)
-        run.log_rows("learning", [row], key=["batches"])
+        run.logs.add("learning", [row], key=["batches"])
         self._validated = self._batches
         self._sums.clear()
 
     def _save(self, experience: Experience) -> None:
         """The episodes go first: a state must never count one that is not on disk."""
         experience.save()
-        self._run.log_rows("games", self._games, key=["game"])
+        self._run.logs.add("games", self._games, key=["game"])
         self._games.clear()
         agent = self._learner.agent(self._batches)
         weights.save(self._run.latest, agent)

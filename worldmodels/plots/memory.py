@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from worldmodels import checkpoints, seeding
-from worldmodels.dreaming import Dream, starts_at
+from worldmodels import seeding
+from worldmodels.dreams.dream import Dream, starts_at
 from worldmodels.errors import WorldModelsError
+from worldmodels.models import checkpoints
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.models.vae import VAE
 from worldmodels.plots.canvas import as_pictures, grid, save_figure
 from worldmodels.store import weights
+from worldmodels.store.pairing import check_latents
 from worldmodels.store.recording import PathLike, Recording, open_all
+from worldmodels.weights import check_pair
 
 
 class MemoryVisualization:
@@ -55,12 +58,10 @@ class MemoryVisualization:
         """Draw `name`.png for a model in training, or for a checkpoint file."""
         if isinstance(model, str | os.PathLike):
             saved = weights.load(Path(model), "memory")
-            checkpoints.check_pair(
-                saved.origin, saved.meta["vae"], self._vae_weights, "wm train-mem"
-            )
+            check_pair(saved.origin, saved.meta["vae"], self._vae_weights, "wm train-mem")
             model = checkpoints.memory_from(saved)
         with open_all([self._latents], latent=True) as (file,):
-            checkpoints.check_latents(file, self._vae_weights)
+            check_latents(file, self._vae_weights)
             figure = rollout_figure(
                 self._vae, model, file, self._episodes or range(len(file)), self._count,
                 self._offsets, self._warm_up, self._temperature, name,

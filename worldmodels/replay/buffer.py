@@ -14,7 +14,7 @@ from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.replay import drawing
 from worldmodels.replay.ledger import Ledger
-from worldmodels.replay.ring import Held, Ring, Rules
+from worldmodels.replay.ring import Held, Ring, RingSpec
 from worldmodels.replay.samples import Transitions, Unrolls
 from worldmodels.store import layout
 from worldmodels.store.recording import PathLike, Recording, open_all
@@ -53,7 +53,7 @@ class ReplayBuffer:
         if capacity < (least := levels * (stack + 2)):
             raise WorldModelsError(f"The capacity must be at least {least}, not {capacity}.")
         self._size, self._levels, self._views = capacity // levels, levels, tuple(views)
-        self._rules = Rules(stack, stack - 1 + past_actions, n_step, discount, alpha)
+        self._rules = RingSpec(stack, stack - 1 + past_actions, n_step, discount, alpha)
         self._rings: list[Ring] = []
         self._added = 0
         self._env: dict[str, Any] = {"views": [view.model_dump() for view in self._views]}

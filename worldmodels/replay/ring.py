@@ -17,7 +17,7 @@ PRIORITY_FLOOR = 1e-3  # added to every error, so that no step starves
 
 
 @dataclass(frozen=True)
-class Rules:
+class RingSpec:
     stack: int
     history: int  # earlier rows that a step needs
     n_step: int
@@ -36,7 +36,7 @@ class Held:
 
 
 class Ring:
-    def __init__(self, size: int, example: Episode, rules: Rules) -> None:
+    def __init__(self, size: int, example: Episode, rules: RingSpec) -> None:
         self.size, self.rules, self.head = size, rules, 0
         self.states, self.actions = (
             np.zeros((size, *rows.shape[1:]), rows.dtype)

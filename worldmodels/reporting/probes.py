@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from worldmodels import seeding
-from worldmodels.dreaming import Dream, starts_at
+from worldmodels.dreams.dream import Dream, starts_at
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.models.vae import VAE
 from worldmodels.store.recording import Recording

@@ -12,9 +12,9 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import png_of
 from worldmodels.reporting import charts
 from worldmodels.reporting.page import Page
-from worldmodels.run_folder import RUN_FILE, RunFolder, require
+from worldmodels.runs.folder import RUN_FILE, RunFolder, require
 from worldmodels.store.atomic import write_bytes
-from worldmodels.store.metrics import column, read_rows
+from worldmodels.store.metrics import column
 
 
 def destination(run: RunFolder, output: Path | None) -> Path:
@@ -47,9 +47,9 @@ def number_table(page: Page, rows: charts.Rows, titles: Mapping[str, str]) -> No
     page.table(list(titles.values()), zip(*cells, strict=True))
 
 
-def finish(page: Page, run: RunFolder, output: Path) -> Path:
+def write(page: Page, run: RunFolder, output: Path) -> Path:
     page.heading("Time by stage")
-    if timing := read_rows(run.table("timing")):
+    if timing := run.logs.rows("timing"):
         page.image(png_of(charts.time_by_stage(timing)), "Time by stage")
     else:
         page.text("Only `wm run` records its times.")

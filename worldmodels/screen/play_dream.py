@@ -1,12 +1,12 @@
 """`wm dream --play`: a person at the controls, inside the dream."""
 
 from worldmodels import seeding
-from worldmodels.dream_episodes import DreamEpisodes
+from worldmodels.dreams.episodes import DreamEpisodes
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import as_pictures
+from worldmodels.runs.trained import WorldModel
 from worldmodels.screen.keymap import Keymap
 from worldmodels.screen.window import Window
-from worldmodels.world_model import WorldModel
 
 TEMPERATURE_STEP = 0.1
 PAUSE_AT_END = 1.0  # seconds

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from worldmodels.agents.jobs import Play, play_here
 from worldmodels.envs.simulator import Simulator
 from worldmodels.episode import Episode
-from worldmodels.play import Play, play_here
 from worldmodels.screen.window import Window
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from worldmodels import conversion
 from worldmodels.progress import log
-from worldmodels.run_folder import RunFolder, require
+from worldmodels.runs import latents
+from worldmodels.runs.folder import RunFolder, require
 
 
 def convert(
@@ -15,6 +15,6 @@ def convert(
 ) -> Path:
     recording = recording or require(run.rollouts, "record")
     output = output or run.latents
-    conversion.convert(run.load("vae", vae), recording, output, *run.network_workers)
+    latents.convert(run.load("vae", vae), recording, output, run.compute.for_networks())
     log.info(f"convert: latents in {output}")
     return output

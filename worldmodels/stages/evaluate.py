@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from worldmodels import seeding
+from worldmodels.agents.jobs import Play, play, task_of
+from worldmodels.agents.players import check_agent_fits
 from worldmodels.errors import WorldModelsError
-from worldmodels.play import Play, play, task_of
-from worldmodels.players import check_agent_fits
 from worldmodels.plots.animation import check_animation_path, save_animation
 from worldmodels.progress import bar, log
-from worldmodels.run_folder import RunFolder
-from worldmodels.store.weights import Weights
+from worldmodels.runs.folder import RunFolder
+from worldmodels.weights import Weights
 
 VIDEO_FRAMES = 2000
 GLIMPSE_FRAMES = 500
@@ -32,11 +32,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """A `video` is of the environment's own drawing. A `glimpse` is cheaper: the observations."""
     seeds = seeding.unseen_seeds(first_seed, episodes)
-    task = task_of(run.exam_env)
+    task = task_of(run.eval_env)
     if isinstance(agent, Weights):
         check_agent_fits(agent, task)
     # One at a time, so that a loop around `load_agent` gets exactly these returns.
-    request, film = Play(run.exam_env, agent, seeds, batch=1), video
+    request, film = Play(run.eval_env, agent, seeds, batch=1), video
     if video is not None:
         check_animation_path(video)
         request = replace(request, film=VIDEO_FRAMES, watched=True)
@@ -50,7 +50,7 @@ def evaluate(
 
             batches = watch(stack.enter_context(Window("Use --video instead.")), request)
         else:
-            batches = play(run.workers, request)
+            batches = play(run.compute.workers, request)
         progress = stack.enter_context(bar("evaluate", episodes, "episodes"))
         for (episode,) in batches:
             if film is not None and not returns:

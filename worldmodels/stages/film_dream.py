@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from worldmodels import seeding
-from worldmodels.dream_episodes import chosen_temperature
-from worldmodels.dreaming import Dream, Starts
+from worldmodels.dreams.dream import Dream, Starts
+from worldmodels.dreams.episodes import chosen_temperature
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.animation import check_animation_path, save_animation, side_by_side
 from worldmodels.plots.canvas import as_pictures
 from worldmodels.progress import log
-from worldmodels.world_model import WorldModel, recorded_episodes
+from worldmodels.runs.trained import WorldModel, recorded_episodes
 
 STEPS, MAX_STEPS = 200, 1000
 HORIZON = 20

@@ -12,7 +12,7 @@ from worldmodels.envs.observation import Preprocessor
 from worldmodels.episode import Episode, digest
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import bar, log
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
 from worldmodels.store import minari, npz
 from worldmodels.store.writer import EpisodeWriter
 from worldmodels.task import ActionSpace, Task, is_image

@@ -5,17 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from worldmodels import seeding
-from worldmodels.collecting import collecting, episodes_wanted, may_be_fast
+from worldmodels.agents.collecting import collecting, episodes_wanted, may_be_fast
+from worldmodels.agents.jobs import play, task_of
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
-from worldmodels.finding import find_player
-from worldmodels.inspection import CONSTANT_WARNING, is_constant
-from worldmodels.play import play, task_of
 from worldmodels.progress import bar, log
-from worldmodels.run_folder import RunFolder
-from worldmodels.store.recording import Recording
-from worldmodels.store.weights import Weights
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.lookup import find_player
+from worldmodels.store.recording import CONSTANT_WARNING, Recording, is_constant
 from worldmodels.store.writer import EpisodeWriter
+from worldmodels.weights import Weights
 
 PART_STEPS = 400  # a smaller part would take longer to save than to play again
 
@@ -57,7 +56,7 @@ def record(
         request = replace(collecting(run.config, general, player), seeds=seeds, fast=fast)
         with bar("record", wanted, "episodes", done) as progress:
             waiting: list[Episode] = []
-            for batch in play(run.workers, request):
+            for batch in play(run.compute.workers, request):
                 # Whole batches only, so that a resumed recording plays in the same batches.
                 waiting += [replace(episode, round=round_) for episode in batch]
                 if sum(map(len, waiting)) >= PART_STEPS:

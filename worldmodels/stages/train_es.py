@@ -7,23 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from worldmodels import checkpoints, seeding
+from worldmodels import seeding
+from worldmodels.agents.jobs import task_of
 from worldmodels.config.schema import at_round
-from worldmodels.dreaming import Starts, random_moments, starts_at
+from worldmodels.dreams.dream import Starts, random_moments, starts_at
 from worldmodels.errors import WorldModelsError
-from worldmodels.evolution import Subspace
-from worldmodels.evolving import Course, evolve
-from worldmodels.fitness import DreamFitness, Fitness, PlanFitness, RealFitness
+from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.mdn_rnn import Memory
-from worldmodels.play import task_of
-from worldmodels.run_folder import RunFolder, require
+from worldmodels.runs.folder import RunFolder, require
+from worldmodels.runs.validation import validate
 from worldmodels.store import weights
+from worldmodels.store.pairing import check_latents
 from worldmodels.store.recording import Recording, open_all
-from worldmodels.store.weights import Weights
 from worldmodels.store.writer import settle
 from worldmodels.task import Task
-from worldmodels.validation import validate
+from worldmodels.training.cma_es import Subspace
+from worldmodels.training.evolve import SearchSpec, evolve
+from worldmodels.training.fitness import DreamFitness, Fitness, PlanFitness, RealFitness
+from worldmodels.weights import Weights, check_pair
 
 # Settings that do not change what a generation computes.
 _INCIDENTAL = {"epochs", "validation_episodes", "validation_noise", "processes"}
@@ -38,8 +40,8 @@ def train_es(
 ) -> Path:
     settings = run.config.es_training
     vae, memory = run.load("vae", vae_path), run.load("memory", memory_path)
-    checkpoints.check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
-    model = checkpoints.place(checkpoints.memory_from(memory), run.device)
+    check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
+    model = checkpoints.place(checkpoints.memory_from(memory), run.compute.device)
     codec = ActionCodec(model.codec.space, settings.action_map)
     inputs: list[str] = []
     starts, transitions, recorded = None, 0, dict[str, Any]()
@@ -55,8 +57,8 @@ def train_es(
 
     meta = {"vae": vae.identity, "memory": memory.identity, "inputs": inputs, "round": run.round}
     meta |= {"seed": run.seed, "temperature": run.config.rnn_training.temperature}
-    real = run.config.general.essence() if settings.world == "real" else None
-    job = seeding.fingerprint(meta, settings.essence(_INCIDENTAL), real)
+    real = run.config.general.fingerprint_values() if settings.world == "real" else None
+    job = seeding.fingerprint(meta, settings.fingerprint_values(_INCIDENTAL), real)
     meta |= {"task": task.model_dump(mode="json"), "action_map": settings.action_map}
     shape = (model.latent_dim + model.hidden_units + 1, codec.n_outputs)
     state = _initial_state(run, job, vae, shape)
@@ -75,21 +77,21 @@ def train_es(
     else:
         agent = checkpoints.bundle(vae, memory, controller(space.base))
         fitness = RealFitness(run, agent, settings.n_episodes)
-    course = Course(
+    spec = SearchSpec(
         "es_training",
         settings.world,
         at_round(settings.epochs, run.round),
         run.file(settings.ckpt_path),
         settings.l2_decay,
     )
-    result = controller(evolve(run, course, state, space, fitness))
+    result = controller(evolve(run, spec, state, space, fitness))
     weights.save(run.controller, result)
 
     score = None if dream is None else dream.expected_return(result.arrays["weights"])
     figures = validate(run, checkpoints.bundle(vae, memory, result), score)
     row = {"round": run.round, "job": job, "world": settings.world, "dream_score": score}
     row["env_steps"] = transitions * task.action_repeat
-    run.log_rows("rounds", [row | figures], key=["job"])
+    run.logs.add("rounds", [row | figures], key=["job"])
     run.evolved = True
     run.save()
     return run.controller
@@ -118,7 +120,7 @@ def _task(run: RunFolder, vae: Weights, memory: Memory, recorded: dict[str, Any]
 def _starts(run: RunFolder, files: Sequence[Recording], vae: Weights, model: Memory) -> Starts:
     settings = run.config.es_training
     for file in files:
-        checkpoints.check_latents(file, vae)
+        check_latents(file, vae)
         file.check_finite()
         if not len(file) or not model.codec.space.holds(file.action_space()):
             raise WorldModelsError(

@@ -9,29 +9,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels import checkpoints, seeding
+from worldmodels import seeding
+from worldmodels.agents.jobs import task_of
 from worldmodels.config.schema import RnnTraining
-from worldmodels.conversion import relative
 from worldmodels.errors import WorldModelsError
+from worldmodels.models import checkpoints
 from worldmodels.models.mdn_rnn import Memory
 from worldmodels.models.memory_loss import Batch, Losses, memory_losses, repeat_last_nll
-from worldmodels.play import task_of
 from worldmodels.plots.memory import MemoryVisualization
 from worldmodels.progress import log
-from worldmodels.run_folder import RunFolder, require
+from worldmodels.runs.folder import RunFolder, require
+from worldmodels.runs.latents import relative
 from worldmodels.store.batches import InformedSequences, Sequences, choose_episodes
+from worldmodels.store.pairing import check_latents
 from worldmodels.store.recording import Recording, open_all
-from worldmodels.store.weights import Weights
 from worldmodels.store.writer import settle
 from worldmodels.task import ActionSpace
-from worldmodels.training import (
+from worldmodels.training.fit import (
     VALIDATION_BATCHES,
     Callback,
-    Lesson,
+    TrainingSpec,
     fit,
     normal_like,
     require_episodes,
 )
+from worldmodels.weights import Weights
 
 Windows = tuple[Sequences, np.ndarray]  # with their informed flags
 
@@ -97,10 +99,10 @@ def train_mem(
             model.rescale_rewards(*_reward_units(files, settings), keep_predictions=not untrained)
 
         def loss(model: Memory, batch: Windows, rng: np.random.Generator) -> Tensor:
-            drawn = _draw(batch, settings, rng, run.device)
+            drawn = _draw(batch, settings, rng, run.compute.device)
             return _total(memory_losses(model, drawn, settings.open_loop_steps), settings)
 
-        lesson = Lesson(
+        spec = TrainingSpec(
             kind="memory",
             section="rnn_training",
             checkpoint=run.memory,
@@ -114,7 +116,7 @@ def train_mem(
             max_gradient=1.0,
             callbacks=[*pictures, *callbacks],
         )
-        figures = fit(run, lesson)
+        figures = fit(run, spec)
     if figures:
         _report(figures)
         for picture in pictures:
@@ -136,7 +138,7 @@ def _warn_if_behind(latents: Recording) -> None:
 def _vae_identity(files: Sequence[Recording], vae: Weights | None) -> str | None:
     if vae is not None:
         for file in files:
-            checkpoints.check_latents(file, vae)
+            check_latents(file, vae)
         return vae.identity
     named = {file.header.meta["vae"]: file.path for file in files if "vae" in file.header.meta}
     if len(named) > 1:

@@ -9,16 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels import checkpoints, seeding
+from worldmodels import seeding
 from worldmodels.config.schema import VaeTraining
+from worldmodels.models import checkpoints
 from worldmodels.models.vae import VAE
 from worldmodels.plots.reconstructions import Reconstructions
 from worldmodels.progress import log
-from worldmodels.run_folder import RunFolder, require
+from worldmodels.runs.folder import RunFolder, require
 from worldmodels.store.batches import HDF5DataGenerator
+from worldmodels.store.pairing import check_shape
 from worldmodels.store.recording import open_all
 from worldmodels.store.writer import settle
-from worldmodels.training import VALIDATION_BATCHES, Lesson, fit, normal_like, require_episodes
+from worldmodels.training.fit import (
+    VALIDATION_BATCHES,
+    TrainingSpec,
+    fit,
+    normal_like,
+    require_episodes,
+)
 
 # A latent dimension is in use if its mean varies by this much from frame to frame.
 ACTIVE_VARIANCE = 0.01
@@ -33,7 +41,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         files = stack.enter_context(open_all(recordings, latent=False))
         require_episodes(files, sum(map(len, files)), "train-vae")
         remedy = f" To use this file, set general.state_shape = {list(files[0].input_shape)}."
-        checkpoints.check_shape(files[0], shape, "the model", remedy)
+        check_shape(files[0], shape, "the model", remedy)
         for file in files:
             file.check_finite()
         train, held_out = (
@@ -57,7 +65,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         sizes = {"state_shape": list(shape), "latent_dim": settings.latent_space_dim}
         sizes |= {"channels": settings.channels, "decoder": settings.decoder}
         sizes |= settings.model_dump(include={"keypoints", "patch_size"}, exclude_defaults=True)
-        lesson = Lesson(
+        spec = TrainingSpec(
             kind="vae",
             section="vae_training",
             checkpoint=run.vae,
@@ -69,7 +77,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             batches=train,
             callbacks=[pictures] if settings.pictures else [],
         )
-        figures = fit(run, lesson)
+        figures = fit(run, spec)
     if figures:
         log.info(
             f"vae: held-out error {figures['val_error']:.1f}, KL {figures['val_kl']:.1f}, "

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from worldmodels import checkpoints
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
+from worldmodels.models import checkpoints
 from worldmodels.models.vae import VAE
 from worldmodels.plots.canvas import as_pictures, png_of
 from worldmodels.plots.learning_curve import learning_curve, published_scores
@@ -18,10 +18,10 @@ from worldmodels.plots.reconstructions import reconstruction_figure
 from worldmodels.progress import log
 from worldmodels.reporting import charts, probes, sections
 from worldmodels.reporting.advice import Evidence, findings
-from worldmodels.run_folder import RunFolder
-from worldmodels.store.metrics import best_row, column, read_rows
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.trained import WorldModel, recorded_episodes
+from worldmodels.store.metrics import best_row, column
 from worldmodels.store.recording import Recording
-from worldmodels.world_model import WorldModel, recorded_episodes
 
 STATES = 256
 MAX_DIMENSIONS = 128
@@ -40,7 +40,7 @@ class _Look:
 def write_report(run: RunFolder, output: Path | None = None) -> Path:
     output, config = sections.destination(run, output), run.config
     vae, memory, controller, rounds = (
-        read_rows(run.table(name)) for name in ("vae", "memory", "controller", "rounds")
+        run.logs.rows(name) for name in ("vae", "memory", "controller", "rounds")
     )
     look = _Look(Evidence(_last_job(vae), _last_job(memory), rounds))
     try:
@@ -97,7 +97,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
         "Prediction error by horizon",
         "M should stay under all three baselines. Where it meets them, the dream is a guess.",
     )
-    return sections.finish(page, run, output)
+    return sections.write(page, run, output)
 
 
 def _examine_m(model: WorldModel, look: _Look) -> None:

@@ -13,7 +13,7 @@ from typing import Self
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
-from worldmodels.store.frames import Decoder, Goodbye, encode
+from worldmodels.store.wire import Decoder, Goodbye, encode
 
 POLL_SECONDS = 0.05
 LAST_CALL_SECONDS = 2.0  # for a frame that is on its way when the reader closes

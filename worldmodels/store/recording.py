@@ -234,3 +234,16 @@ def open_all(paths: Sequence[PathLike], *, latent: bool | None = None) -> Iterat
                     f"actions have the shapes {shapes[0]} and {shapes[1]}."
                 )
         yield files
+
+
+CONSTANT_WARNING = (
+    "The states in {} are constant, so there is nothing to learn. "
+    "Check that the environment draws, and general.crop_range."
+)
+
+
+def is_constant(file: Recording) -> bool:
+    if not len(file):
+        return True
+    first = file.states(0, 1)
+    return all((file.states(*slab) == first).all() for slab in file.slabs(0, file.transitions))

@@ -1,21 +1,18 @@
 """Arrays with JSON metadata, in safetensors files."""
 
 import json
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 import worldmodels
-from worldmodels.episode import digest
 from worldmodels.errors import WorldModelsError
-from worldmodels.seeding import fingerprint
 from worldmodels.store.atomic import write_bytes
+from worldmodels.weights import Weights
 
 FORMAT_VERSION = 1
 _KEY = "worldmodels"
@@ -25,33 +22,6 @@ _KEY = "worldmodels"
 def library_versions() -> dict[str, str]:
     libraries = ("numpy", "torch", "gymnasium", "h5py", "cma")
     return {_KEY: worldmodels.__version__} | {name: metadata.version(name) for name in libraries}
-
-
-@dataclass(frozen=True)
-class Weights:
-    kind: str
-    arrays: dict[str, np.ndarray]
-    meta: dict[str, Any]
-    origin: str = ""  # the file, for messages
-
-    @cached_property
-    def identity(self) -> str:
-        """A hash of the arrays alone, by which other files name these weights."""
-        return f"{digest(self.arrays[name] for name in sorted(self.arrays)):016x}"
-
-    @property
-    def key(self) -> str:
-        """As `identity`, but of the description too."""
-        return fingerprint(self.identity, self.meta)
-
-    def under(self, prefix: str) -> dict[str, np.ndarray]:
-        """The arrays named `prefix.*`, without the prefix."""
-        start = f"{prefix}."
-        return {k.removeprefix(start): v for k, v in self.arrays.items() if k.startswith(start)}
-
-
-def prefixed(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
 def save(path: Path, weights: Weights) -> None:

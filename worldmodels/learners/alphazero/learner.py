@@ -11,9 +11,9 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.learners.planning.learner import PlanningLearner
 from worldmodels.learners.planning.network import Predictor
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.run_folder import RunFolder
-from worldmodels.store.weights import Weights
+from worldmodels.runs.folder import RunFolder
 from worldmodels.task import Task
+from worldmodels.weights import Weights
 
 
 class Implementation(PlanningLearner):
@@ -36,7 +36,7 @@ class Implementation(PlanningLearner):
         """Games that nobody searched teach the moves that were made in them."""
         searched = np.isfinite(episode.per_step.get("policy", np.nan)).any()
         if not searched and episode.label("analysed") < 0:
-            made = (episode.actions == self.menu[:, 0]).astype(np.float32)
+            made = (episode.actions == self.action_set[:, 0]).astype(np.float32)
             episode = replace(episode, per_step={**episode.per_step, "policy": made})
         return super().prepare(episode)
 

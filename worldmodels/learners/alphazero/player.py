@@ -8,11 +8,11 @@ import torch
 
 from worldmodels.envs.games import Rules
 from worldmodels.errors import WorldModelsError
-from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.acting import ActionSetPolicy
 from worldmodels.learners.planning.network import Predictor
 from worldmodels.learners.planning.policy import Planner
 from worldmodels.learners.planning.tree import Positions
-from worldmodels.store.weights import Weights
+from worldmodels.weights import Weights
 
 
 class AlphaZeroPlayer(Planner):
@@ -20,8 +20,8 @@ class AlphaZeroPlayer(Planner):
         super().__init__(agent, Predictor)
         self.rules = Rules.of(self.task)
 
-    def roots(self, policy: MenuPolicy, rows: np.ndarray) -> Positions:
-        seen = [policy.manner.worlds[row].raw for row in rows]
+    def roots(self, policy: ActionSetPolicy, rows: np.ndarray) -> Positions:
+        seen = [policy.options.worlds[row].raw for row in rows]
         if not all("history" in observation for observation in seen):
             raise WorldModelsError('AlphaZero needs the whole observation, with its "history".')
         return self.positions([self.rules.replay(observation["history"]) for observation in seen])

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels import checkpoints
-from worldmodels.agent import features
+from worldmodels.agents.mind import features
+from worldmodels.agents.players import check_agent_fits
 from worldmodels.episode import Episode
-from worldmodels.finding import find_agent
-from worldmodels.learners.acting import menu_of
+from worldmodels.learners.acting import action_set_of
 from worldmodels.learners.c51.network import QNetwork, project
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.towers import as_tensors
-from worldmodels.players import check_agent_fits
+from worldmodels.models import checkpoints
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.run_folder import RunFolder
-from worldmodels.store.weights import Weights
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.lookup import find_agent
 from worldmodels.task import Task
+from worldmodels.weights import Weights
 
 
 class Implementation(Learner):
@@ -43,8 +43,8 @@ class Implementation(Learner):
             width = self._vae.latent_dim + self._memory.hidden_units
             self.sizes["views"] = [{"name": "state", "shape": [width], "kind": "float32"}]
 
-    def make_menu(self) -> np.ndarray:
-        return menu_of(self.task.action_space, self.run.config.c51.actions)
+    def make_action_set(self) -> np.ndarray:
+        return action_set_of(self.task.action_space, self.run.config.c51.actions)
 
     def build(self) -> None:
         online = QNetwork(**self.sizes)
@@ -67,7 +67,7 @@ class Implementation(Learner):
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
         """The cross-entropy from the projected target to the chosen action's distribution."""
-        device, size = self.run.device, self.run.config.learning.batch_size
+        device, size = self.run.compute.device, self.run.config.learning.batch_size
         online: Any = self.networks["online"]
         batch, rows = buffer.sample(size, **self.sampling(rng)), torch.arange(size, device=device)
         actions, returns, discounts, weights = (

@@ -3,38 +3,39 @@
 import numpy as np
 import torch
 
-from worldmodels import checkpoints, seeding
-from worldmodels.learners.acting import MenuPlayer, MenuPolicy
+from worldmodels import seeding
+from worldmodels.agents.rollout import PolicyOptions
+from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy
 from worldmodels.learners.c51.network import QNetwork
+from worldmodels.models import checkpoints
 from worldmodels.models.mdn_rnn import State
-from worldmodels.rollout import Manner
-from worldmodels.store.weights import Weights
+from worldmodels.weights import Weights
 
 
-class C51Player(MenuPlayer):
+class C51Player(ActionSetPlayer):
     def __init__(self, agent: Weights) -> None:
         super().__init__(agent, QNetwork)
         self.world_model = checkpoints.world_model_in(agent) if "vae" in agent.meta else None
 
-    def policy(self, manner: Manner) -> MenuPolicy:
-        return _Greedy(self, manner)
+    def policy(self, options: PolicyOptions) -> ActionSetPolicy:
+        return _Greedy(self, options)
 
 
 load = C51Player
 
 
-class _Greedy(MenuPolicy):
+class _Greedy(ActionSetPolicy):
     """Under new noise at each decision while exploring, and otherwise under the mean weights."""
 
-    def __init__(self, player: C51Player, manner: Manner) -> None:
-        super().__init__(player.task, player.meta, manner)
+    def __init__(self, player: C51Player, options: PolicyOptions) -> None:
+        super().__init__(player.task, player.meta, options)
         self._player, self._generator = player, None
-        if manner.exploring:
-            self._generator = torch.Generator().manual_seed(seeding.derive(list(manner.seeds)))
+        if options.exploring:
+            self._generator = torch.Generator().manual_seed(seeding.derive(list(options.seeds)))
         if player.world_model is not None:
             vae, memory = player.world_model
-            self._z = torch.zeros(len(manner.seeds), vae.latent_dim)
-            self._state = memory.initial_state(len(manner.seeds))
+            self._z = torch.zeros(len(options.seeds), vae.latent_dim)
+            self._state = memory.initial_state(len(options.seeds))
 
     def features(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if self._player.world_model is None:
@@ -42,7 +43,7 @@ class _Greedy(MenuPolicy):
         (vae, memory), index = self._player.world_model, torch.from_numpy(rows)
         h, c = self._state
         if (chosen := self.history.chosen[rows])[0] >= 0:
-            actions = torch.from_numpy(self.menu[chosen]).float()
+            actions = torch.from_numpy(self.action_set[chosen]).float()
             h[index], c[index] = memory.step(self._z[index], actions, State(h[index], c[index]))
         self._z[index] = vae.encode(torch.from_numpy(states))[0]
         return torch.cat([self._z[index], h[index]], 1).numpy()

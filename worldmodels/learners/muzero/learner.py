@@ -16,16 +16,16 @@ from worldmodels.learners.muzero.reanalysis import search_again
 from worldmodels.learners.planning.learner import PlanningLearner
 from worldmodels.replay.targets import value_prefix
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.run_folder import RunFolder
-from worldmodels.store.weights import Weights
+from worldmodels.runs.folder import RunFolder
 from worldmodels.task import Task
+from worldmodels.weights import Weights
 
 
 class Implementation(PlanningLearner):
     def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
         super().__init__(run, task, saved)
         self._settings = run.config.muzero
-        playing, scored = (is_self_play(g.game_name, g.env_kwargs) for g in (run.env, run.exam_env))
+        playing, scored = (is_self_play(g.game_name, g.env_kwargs) for g in (run.env, run.eval_env))
         if playing != scored and (self._settings.action_planes or run.config.replay.stack > 1):
             raise WorldModelsError(
                 "Against an opponent the agent sees only its own turns, unlike in self-play. "
@@ -43,7 +43,7 @@ class Implementation(PlanningLearner):
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
         model: Any = self.networks["online"]
-        settings, device = self._settings, self.run.device
+        settings, device = self._settings, self.run.compute.device
         batch = self.draw(buffer, settings.unroll, rng)
         actions, signs = (torch.from_numpy(x).to(device) for x in (batch.actions, batch.signs))
         first = self.represent(batch, slice(1))[:, 0]
@@ -84,4 +84,6 @@ class Implementation(PlanningLearner):
         chance = seeding.generator(self.run.seed, "reanalyse", version).random()
         if count := int(self._settings.reanalyse * episodes + chance):
             agent = self.agent(version)
-            buffer.refresh(count, lambda stale: list(search_again(self.run.workers, agent, stale)))
+            buffer.refresh(
+                count, lambda stale: list(search_again(self.run.compute.workers, agent, stale))
+            )

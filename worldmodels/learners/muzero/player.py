@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from worldmodels import checkpoints
-from worldmodels.learners.acting import MenuPolicy
+from worldmodels.learners.acting import ActionSetPolicy
 from worldmodels.learners.muzero.network import Model
 from worldmodels.learners.planning.policy import Planner, as_roots
 from worldmodels.learners.planning.tree import Positions
-from worldmodels.store.weights import Weights
+from worldmodels.models import checkpoints
+from worldmodels.weights import Weights
 
 
 class MuZeroPlayer(Planner):
@@ -23,7 +23,7 @@ class MuZeroPlayer(Planner):
             self._unroll = int(agent.meta["unroll"])
         self._fresh = np.append(np.zeros(self.network.memory_width), [0, 0, 1]).astype("f")
 
-    def roots(self, policy: MenuPolicy, rows: np.ndarray) -> Positions:
+    def roots(self, policy: ActionSetPolicy, rows: np.ndarray) -> Positions:
         return self.roots_of(policy.inputs(rows), policy.history.actions[rows], policy.legal(rows))
 
     @torch.inference_mode()

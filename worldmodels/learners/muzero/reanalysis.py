@@ -10,20 +10,20 @@ import numpy as np
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.acting import History, as_choices, as_inputs
-from worldmodels.learners.fitting import check_recording, read_episode
+from worldmodels.learners.checks import check_recording, read_episode
 from worldmodels.learners.muzero.player import MuZeroPlayer
 from worldmodels.learners.planning.search import search
 from worldmodels.progress import bar, log
 from worldmodels.replay.targets import value_errors
-from worldmodels.run_folder import RunFolder
+from worldmodels.runs.folder import RunFolder
 from worldmodels.store.recording import open_all
 from worldmodels.store.rewriting import replace_columns
-from worldmodels.store.weights import Weights
 from worldmodels.store.writer import settled_and_locked
 from worldmodels.task import Task
-from worldmodels.threads import torch_threads
+from worldmodels.weights import Weights
 from worldmodels.workers import Workers
 from worldmodels.workers.jobs import Shared
+from worldmodels.workers.threads import torch_threads
 
 BATCH = 512  # positions that are searched together
 
@@ -104,7 +104,7 @@ def reanalyse_file(run: RunFolder, path: Path, count: int | None) -> Path:
     if count is not None and count < 1:
         raise WorldModelsError(f"The number of episodes must be 1 or more, not {count}.")
     agent = replace(agent, meta=agent.meta | {"search": run.config.search.model_dump(mode="json")})
-    task, menu = Task.model_validate(agent.meta["task"]), np.array(agent.meta["menu"])
+    task, action_set = Task.model_validate(agent.meta["task"]), np.array(agent.meta["menu"])
     replay = run.config.replay
     with settled_and_locked(path):
         with open_all([path], latent=False) as (file,):
@@ -112,10 +112,10 @@ def reanalyse_file(run: RunFolder, path: Path, count: int | None) -> Path:
             analysed = file.per_episode.get("analysed", np.zeros(len(file)))
             chosen = sorted(np.argsort(analysed, kind="stable")[:count].tolist())
             stale = (read_episode(file, index, task) for index in chosen)
-            stale = (replace(e, actions=as_choices(menu, e.actions)) for e in stale)
+            stale = (replace(e, actions=as_choices(action_set, e.actions)) for e in stale)
             done = []
             with bar("reanalyse", len(chosen), "episodes") as progress:
-                for episode in search_again(run.workers, agent, stale):
+                for episode in search_again(run.compute.workers, agent, stale):
                     errors = value_errors(episode, replay.n_step, replay.discount)
                     per_step = {**episode.per_step, "priority": errors}
                     done.append(replace(episode, states=np.empty(0), per_step=per_step))

@@ -13,7 +13,7 @@ from worldmodels.learners.towers import as_tensors
 from worldmodels.replay.samples import Unrolls
 from worldmodels.replay.targets import n_step_parts, squash
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.store.weights import Weights
+from worldmodels.weights import Weights
 
 
 class PlanningLearner(Learner):
@@ -41,13 +41,13 @@ class PlanningLearner(Learner):
 
     def draw(self, buffer: TrainingBuffer, steps: int, rng: np.random.Generator) -> Unrolls:
         size = self.run.config.learning.batch_size
-        return buffer.sample_unrolls(size, steps, len(self.menu), **self.sampling(rng))
+        return buffer.sample_unrolls(size, steps, len(self.action_set), **self.sampling(rng))
 
     def represent(self, batch: Unrolls, positions: slice) -> Tensor:
         """The latents of some of each sample's real positions, `[B, positions, width]`."""
         online: Any = self.networks["online"]
-        states = as_tensors(batch.states, self.run.device)
-        past_actions = torch.from_numpy(batch.past_actions).to(self.run.device)
+        states = as_tensors(batch.states, self.run.compute.device)
+        past_actions = torch.from_numpy(batch.past_actions).to(self.run.compute.device)
         flat = {name: x[:, positions].flatten(0, 1) for name, x in states.items()}
         if not positions.start:
             self.observe(flat)

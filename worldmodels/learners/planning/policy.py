@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from worldmodels import checkpoints, seeding
+from worldmodels import seeding
+from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.config.schema import Search
 from worldmodels.episode import Ending, Episode
-from worldmodels.learners.acting import MenuPlayer, MenuPolicy
+from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy
 from worldmodels.learners.planning.search import search
 from worldmodels.learners.planning.tree import Positions
-from worldmodels.rollout import Manner
-from worldmodels.store.weights import Weights
+from worldmodels.models import checkpoints
+from worldmodels.weights import Weights
 
 
-class Planner(MenuPlayer):
+class Planner(ActionSetPlayer):
     """A subclass says where a search starts and how it steps."""
 
     def __init__(self, agent: Weights, network: Any) -> None:
@@ -25,10 +26,10 @@ class Planner(MenuPlayer):
             self._discount = float(agent.meta["discount"])
             self.settings = Search.model_validate(agent.meta["search"])
 
-    def policy(self, manner: Manner) -> "SearchPolicy":
-        return SearchPolicy(self, manner)
+    def policy(self, options: PolicyOptions) -> "SearchPolicy":
+        return SearchPolicy(self, options)
 
-    def roots(self, policy: MenuPolicy, rows: np.ndarray) -> Positions:
+    def roots(self, policy: ActionSetPolicy, rows: np.ndarray) -> Positions:
         raise NotImplementedError
 
     def step(self, states: np.ndarray, actions: np.ndarray) -> Positions:
@@ -39,16 +40,16 @@ def as_roots(states: np.ndarray, logits: np.ndarray, values: np.ndarray) -> Posi
     return Positions(states, logits, values, np.zeros(len(values)), np.ones(len(values)))
 
 
-class SearchPolicy(MenuPolicy):
+class SearchPolicy(ActionSetPolicy):
     """While it explores, an episode opens with some random moves, which have no policy or value."""
 
-    def __init__(self, planner: Planner, manner: Manner) -> None:
-        super().__init__(planner.task, planner.meta, manner)
-        self._planner, settings, count = planner, planner.settings, len(manner.seeds)
+    def __init__(self, planner: Planner, options: PolicyOptions) -> None:
+        super().__init__(planner.task, planner.meta, options)
+        self._planner, settings, count = planner, planner.settings, len(options.seeds)
         self._rngs: Sequence[np.random.Generator] = ()
         self._openings = np.zeros(count, int)
-        if manner.exploring:
-            self._rngs = [seeding.generator(seed, "search") for seed in manner.seeds]
+        if options.exploring:
+            self._rngs = [seeding.generator(seed, "search") for seed in options.seeds]
             self._openings[:] = [rng.integers(settings.opening + 1) for rng in self._rngs]
         elif settings.eval_simulations is not None:
             settings = settings.model_copy(update={"simulations": settings.eval_simulations})
@@ -58,7 +59,7 @@ class SearchPolicy(MenuPolicy):
     def choose(self, rows: np.ndarray) -> np.ndarray:
         opening = self._openings[rows] > len(self._found[rows[0]])
         chosen, values = np.zeros(len(rows), int), np.full(len(rows), np.nan)
-        policies = np.full((len(rows), len(self.menu)), np.nan, np.float32)
+        policies = np.full((len(rows), len(self.action_set)), np.nan, np.float32)
         for place in np.flatnonzero(opening):
             legal = np.flatnonzero(self.legal(rows[[place]])[0])
             chosen[place] = self._rngs[rows[place]].choice(legal)

@@ -1,0 +1,1 @@
+"""Real episodes: what acts in them, and how they are played."""

@@ -1,0 +1,133 @@
+"""Real episodes as jobs for workers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from worldmodels.agents.explorers import Explorers
+from worldmodels.agents.players import Player, load_player
+from worldmodels.agents.rollout import Policy, PolicyOptions, rollout
+from worldmodels.config.schema import General
+from worldmodels.envs import making
+from worldmodels.envs.simulator import Simulator
+from worldmodels.episode import Episode
+from worldmodels.task import Task
+from worldmodels.weights import Weights
+from worldmodels.workers import Workers
+from worldmodels.workers.jobs import Shared
+from worldmodels.workers.threads import torch_threads
+
+# Kept from job to job, because some simulators take seconds to start.
+_simulators: dict[tuple[str, bool, bool], list[Simulator]] = {}
+
+
+@dataclass(frozen=True)
+class Play:
+    """Episodes to play, one for each seed."""
+
+    general: General
+    agent: str | Weights  # an explorer's name, or a trained agent
+    seeds: Sequence[int]
+    fast: bool = False
+    controllers: np.ndarray | None = None  # [episodes, Z + H + 1, outputs], for the agent's own
+    noise: tuple[float, float] | None = None
+    hold: int = 1
+    exploring: bool = False
+    stall_limit: int = 0
+    step_limit: int = 0
+    reset_options: Sequence[dict[str, Any]] = ()
+    keep_states: bool = False
+    film: int = 0  # the first episode comes back with up to this many pictures as its states
+    watched: bool = False  # those are the environment's own drawing, not its observations
+    # Batches never depend on the number of workers, so neither does the rounding.
+    batch: int = 8
+    registration: Any = None
+
+    def with_noise(self, scale: float) -> "Play":
+        """The same scale in every episode. An episode's seed decides its noise."""
+        return replace(self, noise=(scale, scale) if scale else None)
+
+    def part(self, first: int, count: int) -> "Play":
+        rows = slice(first, first + count)
+        controllers = None if self.controllers is None else self.controllers[rows]
+        part = replace(self, seeds=self.seeds[rows], controllers=controllers)
+        return replace(part, film=0, watched=False) if first else part
+
+
+def play(workers: Workers, request: Play) -> Iterator[list[Episode]]:
+    """Batches of finished episodes, in the seeds' order."""
+    # A script may have registered the environment in this process only.
+    registration, agent = making.registration(request.general.game_name), request.agent
+    shared = Shared(agent if isinstance(agent, str) else agent.key, partial(_load, agent))
+    request = replace(request, agent="", registration=registration)
+    firsts = range(0, len(request.seeds), request.batch)
+    return workers.map(
+        _play_batch, shared, (request.part(first, request.batch) for first in firsts)
+    )
+
+
+def _load(agent: str | Weights) -> str | Player:
+    return agent if isinstance(agent, str) else load_player(agent)
+
+
+def task_of(general: General) -> Task:
+    with Simulator(general) as simulator:
+        return simulator.task
+
+
+def close_simulators() -> None:
+    while _simulators:
+        for simulator in _simulators.popitem()[1]:
+            simulator.close()
+
+
+def _play_batch(player: str | Player, job: Play) -> list[Episode]:
+    making.register(job.registration)
+    # A cluster's workers outlive a command, and the next may register the same name differently.
+    key = job.general.model_dump_json() + repr(job.registration), job.fast, job.watched
+    if key not in _simulators:
+        close_simulators()
+    held = _simulators.setdefault(key, [])
+    while len(held) < len(job.seeds):
+        held.append(Simulator(job.general, fast=job.fast, watched=job.watched))
+    return play_here(held[: len(job.seeds)], job, player)
+
+
+def play_here(
+    simulators: Sequence[Simulator], job: Play, player: str | Player | None = None
+) -> list[Episode]:
+    """One batch, in this process. `player` is the job's agent, if that is loaded already."""
+    film: list[np.ndarray] = []
+
+    def shoot() -> None:
+        if len(film) < job.film:
+            film.append(simulators[0].picture())
+
+    player = player or _load(job.agent)
+    options = PolicyOptions(
+        job.seeds, simulators, job.noise, job.hold, job.exploring, job.controllers
+    )
+    policy: Policy = (
+        Explorers(player, simulators, job.hold, job.seeds)
+        if isinstance(player, str)
+        else player.policy(options)
+    )
+    with torch_threads(1):
+        episodes = rollout(
+            simulators,
+            policy,
+            job.seeds,
+            keep_states=job.keep_states,
+            stall_limit=job.stall_limit,
+            step_limit=job.step_limit,
+            reset_options=job.reset_options,
+            on_step=shoot if job.film else None,
+        )
+        if job.keep_states and hasattr(policy, "annotate"):
+            episodes = policy.annotate(episodes)
+    if job.film:
+        episodes[0] = replace(episodes[0], states=np.stack(film[: len(episodes[0])]))
+    return episodes

@@ -1,0 +1,128 @@
+"""V, M and C put together to act."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from worldmodels import seeding
+from worldmodels.agents.explorers import RandomAgent
+from worldmodels.agents.rollout import PolicyOptions
+from worldmodels.episode import Episode
+from worldmodels.models import checkpoints
+from worldmodels.models.actions import ActionCodec
+from worldmodels.models.controller import controller_outputs
+from worldmodels.models.mdn_rnn import Memory, State
+from worldmodels.models.vae import VAE
+from worldmodels.task import NOISE_MEMORY, NOISE_STEP, Task
+from worldmodels.weights import Weights
+
+
+class Mind:
+    """The networks of a stored agent."""
+
+    def __init__(self, agent: Weights) -> None:
+        vae, memory, controller = checkpoints.unbundle(agent)
+        self.vae, self.memory = checkpoints.vae_from(vae), checkpoints.memory_from(memory)
+        with checkpoints.interpreting(agent):
+            self.task = Task.model_validate(controller.meta["task"])
+            self.codec = ActionCodec(self.memory.codec.space, controller.meta["action_map"])
+            inputs = self.vae.latent_dim + self.memory.hidden_units + 1
+            weights = checkpoints.tensors_of(controller.arrays)["weights"]
+            self.controller = weights.view(inputs, self.codec.n_outputs)
+
+    def policy(self, options: PolicyOptions) -> "MindPolicy":
+        count, scales = len(options.seeds), options.noise
+        noise = None if scales is None else Noise(self.codec, scales, options.hold, options.seeds)
+        return MindPolicy(self, count, controllers=options.controllers, noise=noise)
+
+
+@torch.inference_mode()
+def features(vae: VAE, memory: Memory, episode: Episode) -> np.ndarray:
+    """[z, h] at each of an episode's states, the final one included."""
+    final = [] if episode.final_state is None else [episode.final_state[None]]
+    frames = torch.from_numpy(np.concatenate([episode.states, *final]))
+    z = torch.cat([vae.encode(part)[0] for part in frames.split(64)])
+    h = memory.remember(z[None, : len(episode)], torch.from_numpy(episode.actions)[None].float())[0]
+    return torch.cat([z, torch.cat([torch.zeros_like(h[:1]), h])[: len(z)]], 1).numpy()
+
+
+class Noise:
+    """Exploration around a trained policy, at a scale drawn for each episode.
+
+    Continuous outputs get correlated noise of that deviation. A discrete action is replaced with
+    that probability by a random one, which is kept for up to `hold` decisions.
+    """
+
+    def __init__(
+        self, codec: ActionCodec, scales: tuple[float, float], hold: int, seeds: Sequence[int]
+    ) -> None:
+        self._codec, self._hold = codec, hold
+        self._rngs = [seeding.generator(seed, "noise") for seed in seeds]
+        self._scales = np.array([rng.uniform(min(scales), max(scales)) for rng in self._rngs])
+        self._drift = np.zeros((len(seeds), codec.n_outputs))
+        self._random = [RandomAgent(codec.space, seed=seed) for seed in seeds]
+        self._held: list[list[Any]] = [[] for _ in seeds]
+        self._random_steps: list[list[bool]] = [[] for _ in seeds]
+
+    def actions(self, outputs: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        if self._codec.space.continuous:
+            fresh = np.stack([self._rngs[row].standard_normal(outputs.shape[1]) for row in rows])
+            self._drift[rows] = NOISE_MEMORY * self._drift[rows] + NOISE_STEP * fresh
+            noise = self._drift[rows] * self._scales[rows, None]
+            return self._codec.actions(outputs, torch.from_numpy(noise).float())
+        return self.interrupt(self._codec.actions(outputs), rows)
+
+    def interrupt(self, actions: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        """Replace some discrete actions `[B, A]`, in place."""
+        for place, row in enumerate(rows):
+            rng, held = self._rngs[row], self._held[row]
+            if not held and rng.random() < self._scales[row]:
+                held += [np.ravel(self._random[row].act())] * (int(rng.integers(self._hold)) + 1)
+            self._random_steps[row].append(bool(held))
+            if held:
+                actions[place] = torch.from_numpy(held.pop())
+        return actions
+
+    def annotate(self, episodes: list[Episode]) -> list[Episode]:
+        """Mark the steps whose action was chosen by looking."""
+        marked = []
+        for episode, random in zip(episodes, self._random_steps, strict=True):
+            informed = ~np.array(random) if random else np.ones(len(episode), bool)
+            marked.append(replace(episode, per_step={**episode.per_step, "informed": informed}))
+        return marked
+
+
+class MindPolicy:
+    """A mind playing a batch of episodes, optionally with its own `controllers` in each."""
+
+    def __init__(
+        self,
+        mind: Mind,
+        episodes: int,
+        *,
+        controllers: np.ndarray | None = None,
+        noise: Noise | None = None,
+    ) -> None:
+        self._mind, self._noise = mind, noise
+        self._state = mind.memory.initial_state(episodes)
+        shared = mind.controller.expand(episodes, -1, -1)
+        self._controllers = shared if controllers is None else torch.from_numpy(controllers)
+
+    @torch.inference_mode()
+    def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        mind, index = self._mind, torch.from_numpy(rows)
+        z, _ = mind.vae.encode(torch.from_numpy(states))
+        before = State(self._state.h[index], self._state.c[index])
+        outputs = controller_outputs(self._controllers[index], z[:, None], before.h[:, None])[:, 0]
+        if self._noise is None:
+            actions = mind.codec.actions(outputs)
+        else:
+            actions = self._noise.actions(outputs, rows)
+        self._state.h[index], self._state.c[index] = mind.memory.step(z, actions, before)
+        return actions.numpy()
+
+    def annotate(self, episodes: list[Episode]) -> list[Episode]:
+        return episodes if self._noise is None else self._noise.annotate(episodes)

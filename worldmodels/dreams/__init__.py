@@ -1,0 +1,1 @@
+"""Imagined episodes: M as the environment."""

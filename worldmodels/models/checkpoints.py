@@ -1,0 +1,118 @@
+"""Between models and their stored `Weights`, and the checks that keep V, M and C paired."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from worldmodels.errors import WorldModelsError
+from worldmodels.models.mdn_rnn import Memory
+from worldmodels.models.vae import VAE
+from worldmodels.task import ActionSpace
+from worldmodels.weights import Weights, check_pair, prefixed
+
+Model = TypeVar("Model", bound=nn.Module)
+PARTS = ("vae", "memory", "controller")
+
+
+def new_vae(sizes: dict[str, Any]) -> VAE:
+    return VAE(**sizes)
+
+
+def new_memory(sizes: dict[str, Any]) -> Memory:
+    space: Any = ActionSpace.model_validate(sizes["action_space"])
+    return Memory(**sizes | {"action_space": space})
+
+
+def vae_from(weights: Weights) -> VAE:
+    return restore(new_vae, weights)
+
+
+def memory_from(weights: Weights) -> Memory:
+    return restore(new_memory, weights)
+
+
+def restore(new: Callable[[dict[str, Any]], Model], weights: Weights) -> Model:
+    with interpreting(weights):
+        # On the meta device, sizes that the arrays do not back up cost no memory.
+        with torch.device("meta"):
+            model = new(weights.meta["model"])
+        model.load_state_dict(tensors_of(weights.arrays), assign=True)
+    return place(model, torch.device("cpu"))
+
+
+def place(model: Model, device: torch.device) -> Model:
+    layout: Any = {"memory_format": torch.channels_last}
+    return model.to(device, **layout)
+
+
+def tensors_of(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(array, dtype=torch.float32) for name, array in arrays.items()}
+
+
+def arrays_of(model: nn.Module) -> dict[str, np.ndarray]:
+    return {name: value.cpu().numpy().copy() for name, value in model.state_dict().items()}
+
+
+@contextmanager
+def interpreting(weights: Weights) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, RuntimeError, IndexError) as error:
+        raise WorldModelsError(
+            f"{weights.origin} is damaged: its arrays and its description do not agree."
+        ) from error
+
+
+def check_configured_shape(vae: Weights, configured: tuple[int, ...]) -> None:
+    if (shape := tuple(vae.meta["model"]["state_shape"])) != configured:
+        raise WorldModelsError(
+            f"{vae.origin} is for states of shape {shape}, but general.state_shape is {configured}."
+        )
+
+
+def bundle(vae: Weights, memory: Weights, controller: Weights) -> Weights:
+    """A whole agent as one file's worth of weights."""
+    check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
+    check_pair(controller.origin, controller.meta.get("vae"), vae, "wm train-es")
+    check_pair(controller.origin, controller.meta.get("memory"), memory, "wm train-es")
+    parts = dict(zip(PARTS, (vae, memory, controller), strict=True))
+    arrays = {k: v for name, part in parts.items() for k, v in prefixed(name, part.arrays).items()}
+    meta = {name: part.meta for name, part in parts.items()}
+    return Weights("agent", arrays, meta, controller.origin)
+
+
+def part_of(agent: Weights, name: str) -> Weights:
+    with interpreting(agent):
+        return Weights(name, agent.under(name), agent.meta[name], agent.origin)
+
+
+def world_model_in(agent: Weights) -> tuple[VAE, Memory]:
+    return vae_from(part_of(agent, "vae")), memory_from(part_of(agent, "memory"))
+
+
+def unbundle(agent: Weights) -> list[Weights]:
+    if "learner" in agent.meta:
+        raise WorldModelsError(
+            f"{agent.origin} is a {agent.meta['learner']} agent, and this needs a world model."
+        )
+    return [part_of(agent, name) for name in PARTS]
+
+
+def adam_arrays(optimiser: torch.optim.Optimizer, model: nn.Module) -> dict[str, np.ndarray]:
+    return {
+        f"adam.{name}.{key}": value.cpu().numpy()
+        for name, parameter in model.named_parameters()
+        for key, value in optimiser.state.get(parameter, {}).items()
+    }
+
+
+def restore_adam(optimiser: torch.optim.Optimizer, model: nn.Module, state: Weights) -> None:
+    for name, parameter in model.named_parameters():
+        for key, value in tensors_of(state.under(f"adam.{name}")).items():
+            # Fused Adam walks raw memory, so its moments must be laid out like the weights.
+            home = parameter.new_empty(()) if key == "step" else torch.empty_like(parameter)
+            optimiser.state[parameter][key] = home.copy_(value)

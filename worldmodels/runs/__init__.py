@@ -1,0 +1,1 @@
+"""A run folder: its files, its config, its best agent."""

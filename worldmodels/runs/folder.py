@@ -1,0 +1,260 @@
+"""A run folder: its files, its config, and which round it is in."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from worldmodels.config import trust
+from worldmodels.config.loading import (
+    DEFAULT_PRESET,
+    ConfigSource,
+    load_config,
+    load_nearest,
+    validate,
+)
+from worldmodels.config.schema import Config, General
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.models import checkpoints
+from worldmodels.runs.logs import Logs
+from worldmodels.store import metrics, parts, weights
+from worldmodels.store.atomic import write_bytes
+from worldmodels.store.recording import Recording
+from worldmodels.weights import Weights
+from worldmodels.workers.compute import Compute
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+AGENT_FILE = "agent.safetensors"
+LATEST_FILE = "latest.safetensors"
+
+# Settings that a file bakes in. A recording states its own, under these names.
+_RECORDED = {
+    f"general.{key}": key
+    for key in ("env_kwargs", "crop_range", "observation_key", "action_repeat")
+} | {"general.game_name": "env_id", "general.render": "rendered", "general.state_shape": "shape"}
+_BAKED_IN = {
+    "vae": [
+        f"vae_training.{key}"
+        for key in ("latent_space_dim", "channels", "decoder", "keypoints", "patch_size")
+    ],
+    "memory": [f"rnn_training.{key}" for key in ("hidden_units", "input_layers", "n_gaussians")],
+}
+_TRAINS_V = {
+    f"vae_training.{key}"
+    for key in ("batch_size", "steps_per_epoch", "learning_rate", "kl_weight", "kl_tolerance")
+} | {"vae_training.highlight_weight"}
+
+
+@dataclass
+class RunFolder:
+    path: Path
+    config: Config
+    round: int = 1
+    evolved: bool = False  # this round's controller is done, so the next recording starts a round
+    changes: dict[str, Any] = field(default_factory=dict)  # the stored values of changed settings
+    compute: Compute = field(default_factory=Compute)
+
+    @classmethod
+    def read(
+        cls, path: Path, source: ConfigSource | None, overrides: Mapping[str, Any] | None = None
+    ) -> "RunFolder":
+        """The folder under a config, or with `source=None` under its own. Writes nothing there."""
+        if path.exists() and not path.is_dir():
+            raise WorldModelsError(f"{path} is a file, but a run folder is needed here.")
+        stored = _read_run_file(path)
+        if stored is None:
+            run = cls(path, load_config(DEFAULT_PRESET if source is None else source, overrides))
+        else:
+            chosen = stored.config if source is None else source
+            run = cls(path, load_nearest(chosen, overrides, stored.config))
+            run.round, run.evolved = stored.round, stored.evolved
+            new = run.config.flat()
+            run.changes = {key: old for key, old in stored.config.flat().items() if old != new[key]}
+        for key, code in run.config.code().items():
+            named = source is not None or key in (overrides or {})
+            if named or (stored is not None and trust.is_granted(stored.config.code()[key])):
+                trust.grant(code)
+        return run
+
+    def check_changes(self) -> None:
+        for name, keys in _BAKED_IN.items():
+            for key in keys:
+                if key in self.changes and (file := getattr(self, name)).exists():
+                    raise self.refusal(key, f"{file} was made with it")
+        if "run.learner" in self.changes and (self.best.exists() or self.latest.exists()):
+            raise self.refusal("run.learner", "this folder holds that learner's agent")
+        new, changed = self.config.flat(), sorted(_RECORDED.keys() & self.changes)
+        pieces = [self.rollouts] if self.rollouts.exists() else parts.pending(self.rollouts)
+        if changed and pieces:
+            with Recording(pieces[0]) as recording:
+                stated = recording.header.env | {"shape": list(recording.input_shape)}
+            for key in changed:
+                # A recording can outlive its simulator.
+                dropped = key == "general.game_name" and not new[key]
+                if stated.get(_RECORDED[key], new[key]) != new[key] and not dropped:
+                    raise self.refusal(key, f"{self.rollouts} was made with another value")
+        if "general.generating_agent" in self.changes and (self.evolved or self.round > 1):
+            raise self.refusal("general.generating_agent", "it plays only round 1", ", use --agent")
+        epochs, unused = self.config.vae_training.epochs, _TRAINS_V & self.changes.keys()
+        if unused and self.vae.exists() and not any(epochs[min(self.round, len(epochs)) - 1 :]):
+            raise self.refusal(min(unused), "V has no epochs left", ", raise vae_training.epochs")
+
+    @contextmanager
+    def applying_changes(self) -> Iterator[None]:
+        """Store the config, and take it back if the command fails before it has made anything."""
+
+        def made() -> list[object]:
+            files = (
+                self.rollouts,
+                parts.folder(self.rollouts),
+                self.vae,
+                self.memory,
+                self.controller,
+                self.latest,
+            )
+            return [self.round, *(file.exists() and file.stat().st_mtime_ns for file in files)]
+
+        file = self.path / RUN_FILE
+        stored, before = file.read_bytes() if file.exists() else None, made()
+        self.save()
+        try:
+            yield
+        except WorldModelsError:
+            if made() == before:
+                with suppress(WorldModelsError, OSError):
+                    file.unlink() if stored is None else write_bytes(file, stored)
+            raise
+
+    def refusal(self, key: str, reason: str, remedy: str = "") -> WorldModelsError:
+        return WorldModelsError(
+            f"Cannot change {key} from {self.changes[key]!r} to {self.config.flat()[key]!r}: "
+            f"{reason}.\nKeep the old value{remedy}, or start a new run folder with -d."
+        )
+
+    def save(self) -> None:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "round": self.round,
+            "evolved": self.evolved,
+            "config": self.config.model_dump(mode="json"),
+        }
+        write_bytes(self.path / RUN_FILE, (json.dumps(content, indent=2) + "\n").encode())
+
+    @cached_property
+    def logs(self) -> Logs:
+        return Logs(self.path, self.config)
+
+    @property
+    def seed(self) -> int:
+        return self.config.general.seed
+
+    def require_trust(self, key: str) -> None:
+        trust.require(self.config.code()[key], self.path / RUN_FILE, key)
+
+    @property
+    def env(self) -> General:
+        """The settings to make the environment from."""
+        self.require_trust("general.game_name")
+        return self.config.general
+
+    @property
+    def eval_env(self) -> General:
+        """The environment in which agents are validated and scored."""
+        extra = self.config.run.eval_kwargs
+        if extra and ":" in self.env.game_name:
+            raise WorldModelsError(
+                "run.eval_kwargs needs a registered environment, not a module's."
+            )
+        return self.env.model_copy(update={"env_kwargs": self.env.env_kwargs | extra})
+
+    def score(self, episode: Episode) -> float:
+        """A world model knows no players, so to it every reward is its own."""
+        own = self.config.run.learner == "world_model"
+        return float(episode.rewards.sum()) if own else episode.score
+
+    def file(self, name: str) -> Path:
+        """Paths in a config are relative to the run folder, so that it can be moved."""
+        return self.path / Path(name).expanduser()
+
+    @property
+    def rollouts(self) -> Path:
+        return self.path / "rollouts.h5"
+
+    @property
+    def latents(self) -> Path:
+        return self.path / "latents.h5"
+
+    @property
+    def vae(self) -> Path:
+        return self.file(self.config.vae_training.ckpt_path)
+
+    @property
+    def memory(self) -> Path:
+        return self.file(self.config.rnn_training.ckpt_path)
+
+    @property
+    def controller(self) -> Path:
+        return self.file(self.config.es_training.mind_path)
+
+    @property
+    def best(self) -> Path:
+        return self.path / AGENT_FILE
+
+    @property
+    def latest(self) -> Path:
+        """The newest agent of a learner on the replay buffer."""
+        return self.path / LATEST_FILE
+
+    def load(self, kind: str, path: Path | None = None) -> Weights:
+        """The run's V, M or C, or the one at `path`."""
+        own = getattr(self, kind)
+        command = {"vae": "train-vae", "memory": "train-mem", "controller": "train-es"}[kind]
+        return weights.load(path or require(own, command), kind)
+
+    def latest_agent(self, vae: Path | None = None, memory: Path | None = None) -> Weights:
+        if (learner := self.config.run.learner) != "world_model":
+            return weights.load(require(self.latest, f"train-{learner}"), "agent")
+        controller = self.load("controller")
+        return checkpoints.bundle(self.load("vae", vae), self.load("memory", memory), controller)
+
+    def best_agent(self) -> Weights:
+        return weights.load(self.best, "agent") if self.best.exists() else self.latest_agent()
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        """Times go into a file of their own, the only one that differs when a seed is repeated."""
+        began = time.perf_counter()
+        yield
+        path = self.logs.path("timing")
+        row = {"n": len(metrics.read_rows(path)) + 1, "round": self.round, "stage": stage}
+        metrics.write_rows(path, [row | {"seconds": round(time.perf_counter() - began, 2)}], ["n"])
+
+
+def require(path: Path, command: str) -> Path:
+    if not path.exists() and not parts.pending(path):
+        raise WorldModelsError(
+            f"{path} does not exist. Run `wm {command}` first, or name another run folder with -d."
+        )
+    return path
+
+
+def _read_run_file(folder: Path) -> RunFolder | None:
+    path = folder / RUN_FILE
+    if not path.exists():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise WorldModelsError("it has a newer format: upgrade worldmodels to read it.")
+        round_ = max(int(content["round"]), 1)
+        return RunFolder(folder, validate(content["config"]), round_, bool(content["evolved"]))
+    except WorldModelsError as error:
+        raise WorldModelsError(f"Cannot use {path}: {error}") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise WorldModelsError(f"{path} is damaged, or is not a worldmodels run file.") from error

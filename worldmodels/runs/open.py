@@ -1,0 +1,119 @@
+"""Opens a run folder for one command: its options, its lock and its workers."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from worldmodels.agents.jobs import close_simulators
+from worldmodels.config.loading import DEFAULT_PRESET, ConfigSource
+from worldmodels.config.schema import Config
+from worldmodels.errors import WorldModelsError
+from worldmodels.progress import log, reporting
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.lookup import pretrained_folder
+from worldmodels.store.atomic import locked
+from worldmodels.store.recording import PathLike
+from worldmodels.workers import Workers
+from worldmodels.workers.compute import Compute
+
+
+class Options(TypedDict, total=False):
+    overrides: Mapping[str, Any] | None  # {"section.key": value}, like --set
+    seed: int | None
+    workers: int | None
+    cluster: str | None  # a Dask scheduler's address
+    device: str | None
+    quiet: bool
+
+
+@contextmanager
+def opened(
+    config: ConfigSource | None,
+    run_dir: PathLike | None,
+    options: Options,
+    *,
+    writes: bool = True,
+    check: Callable[[RunFolder], None] | None = None,
+) -> Iterator[RunFolder]:
+    if unknown := set(options) - set(Options.__annotations__):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    overrides = dict(options.get("overrides") or {})
+    if options.get("seed") is not None:
+        overrides["general.seed"] = options["seed"]
+    path = folder_for(config, run_dir)
+    # Mistakes in the options are found before anything is written.
+    chosen = RunFolder.read(path, config, overrides).config
+    for key in overrides:
+        if key.partition(".")[0] in chosen.unused_sections():
+            raise WorldModelsError(f"{chosen.run.learner} does not use {key}. Leave it out.")
+    device, count = _device(options.get("device") or "cpu"), options.get("workers")
+    Workers(count)
+    if (cluster := options.get("cluster")) is not None and count is not None:
+        raise WorldModelsError("A cluster has its own workers: leave out --workers.")
+    with ExitStack() as stack:
+        stack.enter_context(reporting(options.get("quiet", False)))
+        remote = None if cluster is None else stack.enter_context(Workers(cluster=cluster))
+        if writes:
+            stack.enter_context(locked(path / ".lock", path))
+        folder = RunFolder.read(path, config, overrides)
+        if writes:
+            folder.check_changes()
+            if check is not None:
+                check(folder)
+            for key, old in folder.changes.items():
+                # One that was not asked for by name may be an earlier --set that -c has undone.
+                say = log.info if key in overrides else log.warning
+                say(f"{key} changes from {old!r} to {folder.config.flat()[key]!r}")
+            if folder.config.run.tensorboard:
+                stack.enter_context(folder.logs.mirroring())
+            stack.enter_context(folder.applying_changes())
+        processes = folder.config.es_training.processes
+        workers = remote or stack.enter_context(Workers(count or max(processes, 0) or None))
+        folder.compute = Compute(workers, device)
+        stack.callback(close_simulators)
+        # numpy's threads would only fight torch's for the same cores.
+        stack.enter_context(threadpool_limits(1, "blas"))
+        yield folder
+
+
+def folder_for(config: ConfigSource | None, run_dir: PathLike | None) -> Path:
+    return Path("data", "runs", _name(config)) if run_dir is None else Path(run_dir).expanduser()
+
+
+def run_or_pretrained(
+    config: ConfigSource | None, run_dir: PathLike | None, pretrained: str | None, latest: bool
+) -> PathLike | None:
+    if pretrained is None:
+        return run_dir
+    if config is not None or run_dir is not None or latest:
+        raise WorldModelsError("A pretrained agent has its own config: leave out -c, -d, --latest.")
+    return pretrained_folder(pretrained)
+
+
+def refuse_unused(folder: RunFolder, options: Options, work: str, *used: str) -> None:
+    seed = ["general.seed"] if options.get("seed") is not None else []
+    for key in [*(options.get("overrides") or {}), *seed]:
+        applies = key.startswith(used) or key.endswith(("_path", ".processes"))
+        if key in folder.changes and not applies:
+            raise WorldModelsError(f"{key} has no effect on {work}. Leave it out.")
+
+
+def _name(config: ConfigSource | None) -> str:
+    if isinstance(config, Config):
+        return "custom"
+    return DEFAULT_PRESET if config is None else Path(config).stem
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise WorldModelsError(
+            f"The device {name!r} is not available. Use --device cpu."
+        ) from error
+    return device

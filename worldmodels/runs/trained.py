@@ -1,0 +1,146 @@
+"""A run's trained models, with some real experience to hold them against."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from worldmodels.agents.jobs import Play, play, task_of
+from worldmodels.agents.mind import Mind
+from worldmodels.agents.players import check_agent_fits
+from worldmodels.episode import Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.models import checkpoints
+from worldmodels.models.vae import VAE
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.latents import convert
+from worldmodels.runs.lookup import find_player
+from worldmodels.store.batches import choose_episodes
+from worldmodels.store.pairing import check_latents, check_shape
+from worldmodels.store.recording import Recording
+from worldmodels.store.writer import EpisodeWriter
+from worldmodels.weights import Weights, check_pair
+from worldmodels.workers.compute import Compute
+
+SAMPLE_EPISODES = 16
+SAMPLE_STEPS = 400
+SAMPLE_BYTES = 128 << 20
+
+
+class WorldModel:
+    """V and M of the best agent, or the `latest` ones. There may be no controller yet."""
+
+    def __init__(self, run: RunFolder, *, latest: bool = False) -> None:
+        self.run = run
+        self.agent: Weights | None = None
+        if run.best.exists() and not latest:
+            self.agent = run.best_agent()
+            self.vae_weights, memory, _ = checkpoints.unbundle(self.agent)
+        else:
+            self.vae_weights, memory = run.load("vae"), run.load("memory")
+            check_pair(memory.origin, memory.meta.get("vae"), self.vae_weights, "wm train-mem")
+            with suppress(WorldModelsError):
+                self.agent = run.latest_agent()
+        self.mind = mind = None if self.agent is None else Mind(self.agent)
+        self.vae = mind.vae if mind else checkpoints.vae_from(self.vae_weights)
+        self.memory = mind.memory if mind else checkpoints.memory_from(memory)
+        self._latent_files = [run.path / name for name in memory.meta.get("latents", [])]
+
+    @property
+    def seconds_per_step(self) -> float:
+        """How long one decision lasts at the game's own speed."""
+        if self.mind is not None:
+            return self.mind.task.action_repeat / self.mind.task.steps_per_second
+        _, env = self.recorded_facts()
+        return float(env.get("action_repeat", 1) / env.get("steps_per_second", 30))
+
+    def recorded_facts(self) -> tuple[int, dict[str, Any]]:
+        """The length of the longest episode, and what the files say of the environment."""
+        with ExitStack() as stack:
+            if self.run.rollouts.is_file():
+                file = stack.enter_context(Recording(self.run.rollouts))
+            else:
+                file, _ = stack.enter_context(self.latents())
+            return int(file.lengths.max(initial=1)), file.header.env
+
+    @torch.inference_mode()
+    def encode(self, states: np.ndarray) -> torch.Tensor:
+        """The mean z of each state."""
+        return torch.cat([self.vae.encode(part)[0] for part in torch.from_numpy(states).split(64)])
+
+    @torch.inference_mode()
+    def decode(self, z: torch.Tensor) -> np.ndarray:
+        return torch.cat([self.vae.decode(part) for part in z.split(64)]).numpy()
+
+    @contextmanager
+    def latents(self) -> Iterator[tuple[Recording, list[int]]]:
+        """A latent file of this V, and which of its episodes M was not trained on.
+
+        The run's own may be gone, or be of a later V. Then a few episodes are encoded anew.
+        """
+        for path in filter(Path.is_file, self._latent_files):
+            with Recording(path) as file:
+                made_by = file.header.meta.get("vae", self.vae_weights.identity)
+                if made_by == self.vae_weights.identity and len(file) > 1:
+                    check_latents(file, self.vae_weights)
+                    yield file, _held_out(self.run, file)
+                    return
+        with TemporaryDirectory() as scratch:
+            frames, latents = Path(scratch, "frames.h5"), Path(scratch, "latents.h5")
+            with EpisodeWriter(frames) as writer:
+                writer.add(self.samples())
+            convert(self.vae_weights, frames, latents, Compute())
+            with Recording(latents) as file:
+                yield file, list(range(len(file)))
+
+    def samples(self) -> list[Episode]:
+        """A few episodes that V and M were not trained on."""
+        return recorded_episodes(self.run, self.vae) or self.played(
+            range(4), SAMPLE_STEPS, fast=True
+        )
+
+    def played(self, seeds: range, steps: int, *, fast: bool = False) -> list[Episode]:
+        """New episodes of at most `steps` decisions, by the agent or else by the explorer."""
+        general = self.run.env
+        if self.agent is not None:
+            check_agent_fits(self.agent, task_of(general))
+        else:
+            checkpoints.check_configured_shape(self.vae_weights, general.state_shape)
+        request = Play(
+            general,
+            self.agent or find_player(general.generating_agent),
+            seeds,
+            fast=fast and general.fast,
+            hold=self.run.config.recording.hold,
+            step_limit=steps,
+            keep_states=True,
+            batch=1,
+        )
+        return [episode for (episode,) in play(self.run.compute.workers, request)]
+
+
+def recorded_episodes(run: RunFolder, vae: VAE) -> list[Episode]:
+    """The openings of held-out episodes from all over the run's recording, if it has one."""
+    if not run.rollouts.is_file():
+        return []
+    with Recording(run.rollouts) as file:
+        check_shape(file, vae.state_shape, "the model")
+        held_out = _held_out(run, file)
+        room = SAMPLE_BYTES // SAMPLE_EPISODES // file.header.state_bytes
+        episodes = []
+        for index in held_out[:: -max(len(held_out) // SAMPLE_EPISODES, 1)][:SAMPLE_EPISODES]:
+            start, stop = file.span(index)
+            span = start, min(stop, start + SAMPLE_STEPS, start + max(room, 2))
+            states = file.as_inputs(file.states(*span))
+            episodes.append(Episode(states, file.actions(*span), file.rewards(*span)))
+        return episodes
+
+
+def _held_out(run: RunFolder, file: Recording) -> list[int]:
+    fraction = run.config.rnn_training.validation_fraction
+    held_out = choose_episodes([file], "validation", fraction)[:, 1].tolist()
+    return held_out or list(range(len(file)))
