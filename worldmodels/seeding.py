@@ -6,6 +6,8 @@ Environment seeds fall in three separate ranges: test, validation and training.
 
 import hashlib
 import json
+import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from worldmodels.errors import WorldModelsError
 TEST_SEEDS = range(0, 1_000_000)
 VALIDATION_SEEDS = range(1_000_000, 2_000_000)
 TRAINING_SEEDS = range(2_000_000, 2**31)
+NOISE_MEMORY = 0.7
 
 
 def fingerprint(*parts: object) -> str:
@@ -43,3 +46,11 @@ def episode_seeds(pool: range, first: int, count: int, *stream: object) -> list[
     """Seeds for episodes `first` onwards of a stream. They are consecutive, so none repeats."""
     offset = derive(*stream)
     return [pool[(offset + index) % len(pool)] for index in range(first, first + count)]
+
+
+def correlated_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Standard deviates that keep part of their last value, so that they add up to manoeuvres."""
+    noise = np.zeros(shape)
+    while True:
+        noise = NOISE_MEMORY * noise + math.sqrt(1 - NOISE_MEMORY**2) * rng.standard_normal(shape)
+        yield noise

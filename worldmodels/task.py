@@ -1,8 +1,8 @@
 """What an agent must know about its environment, as plain records that go into files."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
@@ -14,9 +14,6 @@ from worldmodels.views import View
 # skill still moves; the brake stops short of locking the wheels.
 PEDAL_IDLE = 0.2
 PEDAL_BRAKE = 0.8
-# Exploration noise keeps this much of its last value, so that it adds up to manoeuvres.
-NOISE_MEMORY = 0.7
-NOISE_STEP = math.sqrt(1 - NOISE_MEMORY**2)
 CHANNELS = (1, 3, 4)
 
 
@@ -145,6 +142,13 @@ class ActionSpace(BaseModel):
     def __str__(self) -> str:
         low, high = (np.array2string(bound, precision=3) for bound in self.bounds)
         return f"{self.kind} actions from {low} to {high}"
+
+
+class ActionMap(NamedTuple):
+    """A game's own way to drive its continuous actions with fewer numbers."""
+
+    n_outputs: int
+    actions: Callable[[Any], Any]  # tensors, from [..., n_outputs] in [-1, 1] to [..., A]
 
 
 class Task(BaseModel):

@@ -4,6 +4,7 @@ import torch
 from gymnasium import spaces
 
 from worldmodels import WorldModelsError, create_generating_agent
+from worldmodels.envs import adapters
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import controller_outputs
 from worldmodels.task import ActionSpace
@@ -40,7 +41,7 @@ def test_controllers_and_explorers_give_valid_and_varied_actions(space):
 
 
 def test_the_pedal():
-    codec = ActionCodec(ActionSpace.of(CAR), "pedal")
+    codec = ActionCodec(ActionSpace.of(CAR), adapters.action_map("pedal", ActionSpace.of(CAR)))
     actions = codec.actions(torch.tensor([[0.5, 0.0], [0.0, -0.5], [-0.9, 0.9]]).atanh())
     torch.testing.assert_close(actions, torch.tensor([[0.5, 0.2, 0], [0, 0, 0.3], [-0.9, 1, 0]]))
 
@@ -49,7 +50,10 @@ def test_other_spaces_are_refused():
     with pytest.raises(WorldModelsError, match="Discrete, Box, MultiDiscrete or MultiBinary"):
         ActionSpace.of(spaces.Dict(a=spaces.Discrete(2)))
     with pytest.raises(WorldModelsError, match="pedal"):
-        ActionCodec(ActionSpace.of(spaces.Discrete(3)), "pedal")
+        ActionCodec(
+            ActionSpace.of(spaces.Discrete(3)),
+            adapters.action_map("pedal", ActionSpace.of(spaces.Discrete(3))),
+        )
 
 
 def test_the_controller_is_linear_in_z_and_h():

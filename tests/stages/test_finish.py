@@ -8,8 +8,8 @@ import worldmodels
 from tests.toy import QUICK, toy
 from worldmodels.store import weights
 from worldmodels.store.metrics import column, read_rows
-from worldmodels.training import fitness
-from worldmodels.training.cma_es import Search
+from worldmodels.training import evolve, fitness
+from worldmodels.training.cma_es import CmaEs
 
 
 @pytest.mark.parametrize("more", [{}, {"hard_episodes": 1, "validation_episodes": 9}])
@@ -25,14 +25,14 @@ def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch, m
     assert "from a finish in the real environment" in Path(page).read_text()
     assert read_rows(Path("unbroken/logs/rounds.csv")) == rows
 
-    def tell(self, returns, real=Search.tell):
+    def tell(self, returns, real=CmaEs.tell):
         if len(self.history) == 6:
             raise KeyboardInterrupt
         real(self, returns)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(evolve, "SAVE_EVERY_SECONDS", 0)
-        patch.setattr(Search, "tell", tell)
+        patch.setattr(CmaEs, "tell", tell)
         worldmodels.run(config, "run", **QUICK)
     worldmodels.run(None, "run", **QUICK)
     ours, theirs = (

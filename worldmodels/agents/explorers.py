@@ -7,7 +7,7 @@ import numpy as np
 
 from worldmodels import seeding
 from worldmodels.errors import WorldModelsError
-from worldmodels.task import NOISE_MEMORY, NOISE_STEP, PEDAL_BRAKE, PEDAL_IDLE, ActionSpace
+from worldmodels.task import PEDAL_BRAKE, PEDAL_IDLE, ActionSpace
 
 
 class RandomAgent:
@@ -62,11 +62,11 @@ class CarRacingAgent(RandomAgent):
 
     def reset(self, seed: int | None = None) -> None:
         super().reset(seed)
-        self._scale, self._noise = self._rng.uniform(0.15, 0.5), np.zeros(2)
+        self._scale = self._rng.uniform(0.15, 0.5)
+        self._noise = seeding.correlated_noise(self._rng, (2,))
 
     def _draw(self) -> np.ndarray:
-        self._noise = NOISE_MEMORY * self._noise + NOISE_STEP * self._rng.standard_normal(2)
-        steer, pedal = self._scale * self._noise + (0, 0.1)
+        steer, pedal = self._scale * next(self._noise) + (0, 0.1)
         action = (steer, pedal + PEDAL_IDLE, min(-pedal - PEDAL_IDLE, PEDAL_BRAKE))
         return np.clip(action, self._low, self._high)
 

@@ -10,13 +10,14 @@ import torch
 from worldmodels import seeding
 from worldmodels.agents.explorers import RandomAgent
 from worldmodels.agents.rollout import PolicyOptions
+from worldmodels.envs import adapters
 from worldmodels.episode import Episode
 from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import controller_outputs
 from worldmodels.models.mdn_rnn import Memory, State
 from worldmodels.models.vae import VAE
-from worldmodels.task import NOISE_MEMORY, NOISE_STEP, Task
+from worldmodels.task import Task
 from worldmodels.weights import Weights
 
 
@@ -28,7 +29,10 @@ class Mind:
         self.vae, self.memory = checkpoints.vae_from(vae), checkpoints.memory_from(memory)
         with checkpoints.interpreting(agent):
             self.task = Task.model_validate(controller.meta["task"])
-            self.codec = ActionCodec(self.memory.codec.space, controller.meta["action_map"])
+            self.codec = ActionCodec(
+                self.memory.codec.space,
+                adapters.action_map(controller.meta["action_map"], self.memory.codec.space),
+            )
             inputs = self.vae.latent_dim + self.memory.hidden_units + 1
             weights = checkpoints.tensors_of(controller.arrays)["weights"]
             self.controller = weights.view(inputs, self.codec.n_outputs)
@@ -62,16 +66,14 @@ class Noise:
         self._codec, self._hold = codec, hold
         self._rngs = [seeding.generator(seed, "noise") for seed in seeds]
         self._scales = np.array([rng.uniform(min(scales), max(scales)) for rng in self._rngs])
-        self._drift = np.zeros((len(seeds), codec.n_outputs))
+        self._drift = [seeding.correlated_noise(rng, (codec.n_outputs,)) for rng in self._rngs]
         self._random = [RandomAgent(codec.space, seed=seed) for seed in seeds]
         self._held: list[list[Any]] = [[] for _ in seeds]
         self._random_steps: list[list[bool]] = [[] for _ in seeds]
 
     def actions(self, outputs: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
         if self._codec.space.continuous:
-            fresh = np.stack([self._rngs[row].standard_normal(outputs.shape[1]) for row in rows])
-            self._drift[rows] = NOISE_MEMORY * self._drift[rows] + NOISE_STEP * fresh
-            noise = self._drift[rows] * self._scales[rows, None]
+            noise = np.stack([next(self._drift[row]) * self._scales[row] for row in rows])
             return self._codec.actions(outputs, torch.from_numpy(noise).float())
         return self.interrupt(self._codec.actions(outputs), rows)
 

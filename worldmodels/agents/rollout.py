@@ -67,7 +67,7 @@ def rollout(
                 ending = Ending.CUT_SHORT
             if ending is not None:
                 states, actions, rewards = (np.array(x) for x in zip(*steps[row], strict=True))
-                final = latest[row] if keep_states else None
+                final = latest[row] if keep_states and not simulators[row].ends_blank else None
                 episode = Episode(states, actions, rewards, ending, final, seeds[row])
                 if options[which := seeds[row] % len(options)]:
                     episode = replace(episode, per_episode={"options": which})

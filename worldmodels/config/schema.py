@@ -1,6 +1,5 @@
 """The one schema. docs/config.md explains each key."""
 
-from collections.abc import Set
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -14,6 +13,7 @@ from pydantic import (
 )
 
 from worldmodels.config.crop import parse_crop
+from worldmodels.config.roles import INCIDENTAL, Incidental, Shapes
 from worldmodels.config.trust import Code
 
 T = TypeVar("T")
@@ -59,10 +59,36 @@ class _Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
     )
 
-    def fingerprint_values(self, incidental: Set[str] = frozenset()) -> dict[str, Any]:
+    @classmethod
+    def keys_with(cls, role: type[T]) -> dict[str, T]:
+        """The keys that declare this kind of role, each with its declaration."""
+        fields = cls.model_fields.items()
+        return {key: x for key, field in fields for x in field.metadata if isinstance(x, role)}
+
+    def fingerprint_values(self) -> dict[str, Any]:
         """The values that identify a piece of work. Defaults are left out, so that a key added in
         a later release does not make finished work look stale."""
-        return self.model_dump(mode="json", exclude=set(incidental), exclude_defaults=True)
+        incidental = set(self.keys_with(Incidental))
+        return self.model_dump(mode="json", exclude=incidental, exclude_defaults=True)
+
+    def sizes(self) -> dict[str, Any]:
+        """The arguments of this section's network."""
+        values = self.model_dump(mode="json")
+        changed = self.model_dump(exclude_defaults=True)
+        return {
+            role.stored_as or key: values[key]
+            for key, role in self.keys_with(Shapes).items()
+            if key in changed or not role.optional
+        }
+
+
+class _Part(_Section):
+    """The section of V, M or C, which may be a class of the user's."""
+
+    kind: Annotated[str, Shapes(optional=True)] = ""
+    kind_kwargs: Annotated[dict[str, JsonValue], Shapes(optional=True)] = Field(
+        default_factory=dict
+    )
 
 
 class General(_Section):
@@ -76,6 +102,7 @@ class General(_Section):
     render: bool = False
     action_repeat: Size = 1
     max_episode_steps: Size | None = None
+    step_timeout: Annotated[Amount, INCIDENTAL] = 300.0
     generating_agent: str = "random"
     fast: bool = True
     seed: Count = 0
@@ -115,30 +142,30 @@ class RecordingSettings(_Section):
         return (codes | {"f8": "float64", "d": "float64"}).get(str(value), value)
 
 
-class Training(_Section):
+class Training(_Part):
     """What training V and training M have in common."""
 
     batch_size: Size = 32
-    epochs: ByRound[Count] = (10,)
+    epochs: Annotated[ByRound[Count], INCIDENTAL] = (10,)
     steps_per_epoch: Size | None = None
     learning_rate: Rate = 1e-3
-    patience: Size = 5
+    patience: Annotated[Size, INCIDENTAL] = 5
     validation_fraction: Annotated[float, Field(gt=0, le=0.5), _Number] = 0.1
-    threads: Annotated[int, Field(ge=0, le=1024), _Number] = 0
-    pictures: bool = True
-    logs_dir: Path = "logs"
+    threads: Annotated[int, Field(ge=0, le=1024), _Number, INCIDENTAL] = 0
+    pictures: Annotated[bool, INCIDENTAL] = True
+    logs_dir: Annotated[Path, INCIDENTAL] = "logs"
 
 
 class VaeTraining(Training):
-    latent_space_dim: Width = 32
-    channels: Annotated[int, Field(ge=1, le=256), _Number] = 16
-    decoder: Literal["light", "paper"] = "light"
-    keypoints: Count = 0
-    patch_size: Count = 0
+    latent_space_dim: Annotated[Width, Shapes("latent_dim")] = 32
+    channels: Annotated[int, Field(ge=1, le=256), _Number, Shapes()] = 16
+    decoder: Annotated[Literal["light", "paper"], Shapes()] = "light"
+    keypoints: Annotated[Count, Shapes(optional=True)] = 0
+    patch_size: Annotated[Count, Shapes(optional=True)] = 0
     kl_weight: Amount = 0.2
     kl_tolerance: Amount = 0.0
     highlight_weight: Amount = 0.0
-    ckpt_path: Path = "vae.safetensors"
+    ckpt_path: Annotated[Path, INCIDENTAL] = "vae.safetensors"
 
 
 class RnnTraining(Training):
@@ -147,25 +174,27 @@ class RnnTraining(Training):
     open_loop_steps: Count = 0
     terminal_prob: Share | None = None
     dataset_fraction: Annotated[float, Field(gt=0, le=1), _Number] = 1.0
-    hidden_units: Width = 256
-    input_layers: Annotated[tuple[Width, ...], Field(max_length=8), BeforeValidator(_listed)] = ()
-    n_gaussians: Annotated[int, Field(ge=0, le=100), _Number] = 5
-    temperature: Amount = 1.0
+    hidden_units: Annotated[Width, Shapes()] = 256
+    input_layers: Annotated[
+        tuple[Width, ...], Field(max_length=8), BeforeValidator(_listed), Shapes(optional=True)
+    ] = ()
+    n_gaussians: Annotated[int, Field(ge=0, le=100), _Number, Shapes()] = 5
+    temperature: Annotated[Amount, INCIDENTAL] = 1.0
     latent_noise: Amount = 1.0
     reward_weight: Amount = 0.3
     reward_clip: tuple[Real, Real] | None = None
     termination_weight: Amount = 1.0
-    rend_n_episodes: Annotated[int, Field(ge=1, le=32), _Number] = 4
-    rend_n_rollouts: Annotated[int, Field(ge=1, le=64), _Number] = 8
-    rend_step: Size = 4
-    ckpt_path: Path = "memory.safetensors"
+    rend_n_episodes: Annotated[int, Field(ge=1, le=32), _Number, INCIDENTAL] = 4
+    rend_n_rollouts: Annotated[int, Field(ge=1, le=64), _Number, INCIDENTAL] = 8
+    rend_step: Annotated[Size, INCIDENTAL] = 4
+    ckpt_path: Annotated[Path, INCIDENTAL] = "memory.safetensors"
 
     _rises = field_validator("reward_clip")(_ordered)
 
 
-class EsTraining(_Section):
+class EsTraining(_Part):
     world: Literal["dream", "real"] = "dream"
-    epochs: ByRound[Count] = (100,)
+    epochs: Annotated[ByRound[Count], INCIDENTAL] = (100,)
     popsize: Annotated[int, Field(ge=4), _Number] = 24
     n_episodes: Size = 16
     sigma: Rate = 0.1
@@ -185,16 +214,16 @@ class EsTraining(_Section):
     action_noise: Amount = 0.0
     reward_cap: ByRound[Real] | None = None
     cap_window: Size = 8
-    validation_episodes: Count = 32
-    validation_noise: Amount = 0.0
-    processes: Annotated[int, Field(ge=-1), _Number] = -1
-    ckpt_path: Path = "resume/search.safetensors"
-    mind_path: Path = "controller.safetensors"
-    logs_dir: Path = "logs"
+    validation_episodes: Annotated[Count, INCIDENTAL] = 32
+    validation_noise: Annotated[Amount, INCIDENTAL] = 0.0
+    processes: Annotated[int, Field(ge=-1), _Number, INCIDENTAL] = -1
+    ckpt_path: Annotated[Path, INCIDENTAL] = "resume/search.safetensors"
+    mind_path: Annotated[Path, INCIDENTAL] = "controller.safetensors"
+    logs_dir: Annotated[Path, INCIDENTAL] = "logs"
 
 
 class Finish(_Section):
-    epochs: Count = 0
+    epochs: Annotated[Count, INCIDENTAL] = 0
     popsize: Annotated[int, Field(ge=4), _Number] = 24
     n_episodes: Size = 2
     hard_episodes: Count = 0
@@ -202,7 +231,7 @@ class Finish(_Section):
     sigma: Rate = 0.02
     components: Count = 16
     average: Share = 0.3
-    validation_episodes: Count = 0
+    validation_episodes: Annotated[Count, INCIDENTAL] = 0
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -377,7 +406,9 @@ class Config(_Section):
 
     def code(self) -> dict[str, Code]:
         """What could be a user's "module:name", by its key."""
-        return {"general.game_name": Code(self.general.game_name, self.general.env_kwargs)}
+        parts = {name: part for name, part in self if isinstance(part, _Part)}
+        kinds = {f"{name}.kind": Code(part.kind, part.kind_kwargs) for name, part in parts.items()}
+        return kinds | {"general.game_name": Code(self.general.game_name, self.general.env_kwargs)}
 
     def unused_sections(self) -> set[str]:
         """Those that belong to other learners."""

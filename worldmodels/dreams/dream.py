@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldmodels import seeding
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import controller_outputs
 from worldmodels.models.mdn_rnn import Memory, State
 from worldmodels.store.recording import Recording
-from worldmodels.task import NOISE_MEMORY, NOISE_STEP
 
 STARTS_AT_ONCE = 512
 
@@ -115,12 +115,11 @@ def dream_returns(
     """Imagined return of each controller from each start, `[P, B]`."""
     # Every controller meets the same starts and the same noise, so ranks reflect skill, not luck.
     dream.reset(starts, rng, len(population))
-    drift = np.zeros((len(starts.z), codec.n_outputs), np.float32)
+    drift = seeding.correlated_noise(rng, (len(starts.z), codec.n_outputs))
     outputs = dream.steering(population)
 
     def act(_: int) -> Tensor:
-        drift[:] = NOISE_MEMORY * drift + NOISE_STEP * rng.standard_normal(drift.shape, np.float32)
-        noise = torch.from_numpy(trial.action_noise * drift).to(population.device)
+        noise = torch.from_numpy(trial.action_noise * next(drift)).float().to(population.device)
         return codec.actions(outputs(), noise)
 
     return _returns(dream, act, trial)

@@ -10,6 +10,7 @@ import torch
 from worldmodels import seeding
 from worldmodels.dreams.cpu import FastDream
 from worldmodels.dreams.dream import Dream, Starts, Trial, dream_returns, plan_returns
+from worldmodels.envs import adapters
 from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
 from worldmodels.runs.folder import RunFolder
@@ -64,7 +65,7 @@ def _build(
     model = checkpoints.place(checkpoints.memory_from(memory), device)
     fast = device.type == "cpu" and sampling != "mixture"
     dream = FastDream(model, temperature) if fast else Dream(model, temperature, sampling)
-    return dream, ActionCodec(model.codec.space, action_map)
+    return dream, ActionCodec(model.codec.space, adapters.action_map(action_map, model.codec.space))
 
 
 def _dream(held: tuple[Dream, ActionCodec], job: _Job) -> np.ndarray:

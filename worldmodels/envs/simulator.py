@@ -45,6 +45,7 @@ class Simulator:
         self._draw = inner.frame if type(inner).__name__ == "FastCarRacing" else None
         below = getattr(self.env, "env", None)
         self._repeat = general.action_repeat // (below.repeat if isinstance(below, Doom) else 1)
+        self.ends_blank = False  # the state that came with the ending shows nothing
         self.raw: Any = None  # the environment's latest observation
         self.observation: Any = None  # what the latest state was made from: that, or a drawing
         self._levels, self.labels = general.levels, dict[str, float]()

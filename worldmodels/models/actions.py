@@ -6,25 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels.errors import WorldModelsError
-from worldmodels.task import PEDAL_BRAKE, PEDAL_IDLE, ActionSpace
+from worldmodels.task import ActionMap, ActionSpace
 
 
 class ActionCodec:
-    """`action_map = "pedal"` drives (steer, gas, brake) with two outputs: steering and a pedal."""
-
-    def __init__(self, space: ActionSpace, action_map: str = "direct") -> None:
-        self.space, self.pedal = space, action_map == "pedal"
-        if self.pedal and not (space.continuous and space.dim == 3):
-            raise WorldModelsError(
-                f'es_training.action_map = "pedal" needs (steer, gas, brake), not {space}. '
-                'Set it to "direct".'
-            )
+    def __init__(self, space: ActionSpace, action_map: ActionMap | None = None) -> None:
+        self.space = space
+        self._map = action_map
         self.choices = [] if space.continuous else space.choices
         self.n_features = sum(self.choices) or space.dim
         # A choice between two needs one output; any other, one for each option.
         self._widths = [1 if size == 2 else size for size in self.choices]
-        self.n_outputs = 2 if self.pedal else sum(self._widths) or space.dim
+        self.n_outputs = action_map.n_outputs if action_map else sum(self._widths) or space.dim
         low, high = space.bounds
         bounded = np.isfinite(low) & np.isfinite(high)
         lowest, highest = np.where(bounded, low, -1), np.where(bounded, high, 1)
@@ -68,11 +61,9 @@ class ActionCodec:
                 for part, size in zip(parts, self.choices, strict=True)
             ]
             return torch.stack(chosen, -1) + low
-        y = outputs.tanh() if self.pedal else torch.where(bounded > 0, outputs.tanh(), outputs)
+        y = outputs.tanh() if self._map else torch.where(bounded > 0, outputs.tanh(), outputs)
         if noise is not None:
             y = y + noise
-        if self.pedal:
-            steer, pedal = y.unbind(-1)
-            gas, brake = pedal + PEDAL_IDLE, (-pedal - PEDAL_IDLE).clamp(max=PEDAL_BRAKE)
-            return torch.stack([steer, gas, brake], -1).clamp(low, high)
+        if self._map:
+            return self._map.actions(y).clamp(low, high)
         return (centre + reach * y).clamp(low, high)

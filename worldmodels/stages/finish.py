@@ -24,9 +24,7 @@ def finish(run: RunFolder) -> None:
     vae, memory, controller = checkpoints.unbundle(run.best_agent())
     dreamt = controller.meta.get("finished_from", controller.identity)
     count = settings.validation_episodes
-    search = seeding.fingerprint(
-        dreamt, run.round, settings.fingerprint_values({"epochs", "validation_episodes"})
-    )
+    search = seeding.fingerprint(dreamt, run.round, settings.fingerprint_values())
     job = seeding.fingerprint(search, settings.epochs, *([count] if count else []))
     if any(row.get("job") == job for row in rounds):
         return

@@ -11,6 +11,7 @@ from worldmodels import seeding
 from worldmodels.agents.jobs import task_of
 from worldmodels.config.schema import at_round
 from worldmodels.dreams.dream import Starts, random_moments, starts_at
+from worldmodels.envs import adapters
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
@@ -27,10 +28,6 @@ from worldmodels.training.evolve import SearchSpec, evolve
 from worldmodels.training.fitness import DreamFitness, Fitness, PlanFitness, RealFitness
 from worldmodels.weights import Weights, check_pair
 
-# Settings that do not change what a generation computes.
-_INCIDENTAL = {"epochs", "validation_episodes", "validation_noise", "processes"}
-_INCIDENTAL |= {"ckpt_path", "mind_path", "logs_dir"}
-
 
 def train_es(
     run: RunFolder,
@@ -42,7 +39,9 @@ def train_es(
     vae, memory = run.load("vae", vae_path), run.load("memory", memory_path)
     check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
     model = checkpoints.place(checkpoints.memory_from(memory), run.compute.device)
-    codec = ActionCodec(model.codec.space, settings.action_map)
+    codec = ActionCodec(
+        model.codec.space, adapters.action_map(settings.action_map, model.codec.space)
+    )
     inputs: list[str] = []
     starts, transitions, recorded = None, 0, dict[str, Any]()
     if settings.world == "dream" or settings.components:
@@ -58,7 +57,7 @@ def train_es(
     meta = {"vae": vae.identity, "memory": memory.identity, "inputs": inputs, "round": run.round}
     meta |= {"seed": run.seed, "temperature": run.config.rnn_training.temperature}
     real = run.config.general.fingerprint_values() if settings.world == "real" else None
-    job = seeding.fingerprint(meta, settings.fingerprint_values(_INCIDENTAL), real)
+    job = seeding.fingerprint(meta, settings.fingerprint_values(), real)
     meta |= {"task": task.model_dump(mode="json"), "action_map": settings.action_map}
     shape = (model.latent_dim + model.hidden_units + 1, codec.n_outputs)
     state = _initial_state(run, job, vae, shape)

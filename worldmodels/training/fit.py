@@ -32,11 +32,6 @@ AVERAGE_DECAY = 0.99
 UPDATE_AT_DECAY = 0.92  # a pass over all weights is dear, so several steps share one
 WARM_UP_STEPS = 20
 VALIDATION_BATCHES = 32
-# Settings that do not change what an epoch computes.
-_INCIDENTAL = {
-    "epochs", "patience", "pictures", "logs_dir", "ckpt_path", "temperature",
-    "rend_n_episodes", "rend_n_rollouts", "rend_step", "threads",
-}  # fmt: skip
 
 
 class Callback(Protocol):
@@ -71,9 +66,7 @@ def fit(run: RunFolder, spec: TrainingSpec[Model]) -> dict[str, float]:
 
 
 def _fit(run: RunFolder, spec: TrainingSpec[Model], settings: Training) -> dict[str, float]:
-    job = seeding.fingerprint(
-        spec.meta, settings.fingerprint_values(_INCIDENTAL), run.seed, run.round
-    )
+    job = seeding.fingerprint(spec.meta, settings.fingerprint_values(), run.seed, run.round)
     saved = weights.load_if_present(spec.checkpoint, spec.kind)
     if saved is not None and saved.meta.get("model") != spec.meta["model"]:
         raise WorldModelsError(
