@@ -1,6 +1,5 @@
 """`wm init`: a commented config for an environment, and a picture of what the model will see."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import tomlkit
 
 from worldmodels.agents.explorers import RandomAgent
 from worldmodels.config.loading import load_config
@@ -22,6 +22,7 @@ from worldmodels.store.atomic import write_bytes
 SAMPLE_STEPS = 3000
 FIRST_ROUND_STEPS = 20_000
 COLUMNS = 6
+_HEADING = "Keys that are left out keep their defaults."
 _COMMENTS = {
     "general.game_name": 'A Gymnasium id, "module:Id" or "module:factory".',
     "general.env_kwargs": "Keyword arguments for it.",
@@ -46,6 +47,12 @@ _COMMENTS = {
 }
 
 
+def starting_config(env_id: str, overrides: Mapping[str, Any]) -> Config:
+    """The config that `wm init` would write."""
+    config, _ = _guess(env_id, overrides)
+    return config
+
+
 def write_starter(env_id: str, output: Path | None, overrides: Mapping[str, Any]) -> Path:
     output = output or Path(re.sub(r"\W+", "-", env_id).strip("-").lower() + ".toml")
     picture = output.with_suffix(".png")
@@ -54,6 +61,17 @@ def write_starter(env_id: str, output: Path | None, overrides: Mapping[str, Any]
     for path in output, picture:
         if path.exists():
             raise WorldModelsError(f"{path} exists already. It is unchanged; choose another path.")
+    config, cells = _guess(env_id, overrides)
+    text = _as_toml(config)
+    rows = ["environment", "what V sees"][-len(cells) :]
+    save_figure(picture, grid(cells, rows, [], f"{env_id} under random play"))
+    write_bytes(output, text.encode())
+    log.info(f"Look at {picture}, edit {output} if need be, then: wm run -c {output}")
+    return output
+
+
+def _guess(env_id: str, overrides: Mapping[str, Any]) -> tuple[Config, np.ndarray]:
+    """A config sized from random play, and pictures of that play."""
     chosen = {"general.game_name": env_id, **overrides}
     general = load_config(Config(), chosen).general
     if "general.state_shape" not in chosen and (size := vector_size_if_blind(general)):
@@ -78,12 +96,7 @@ def write_starter(env_id: str, output: Path | None, overrides: Mapping[str, Any]
         "es_training.validation_episodes": int(np.clip(episodes // 4, 4, 32)),
         "run.rounds": 4,
     }
-    text = _as_toml(load_config(Config(), guesses | chosen))
-    rows = ["environment", "what V sees"][-len(cells) :]
-    save_figure(picture, grid(cells, rows, [], f"{env_id} under random play"))
-    write_bytes(output, text.encode())
-    log.info(f"Look at {picture}, edit {output} if need be, then: wm run -c {output}")
-    return output
+    return load_config(Config(), guesses | chosen), cells
 
 
 def _sample(general: General) -> tuple[np.ndarray, int, int]:
@@ -127,29 +140,17 @@ def _square(image: np.ndarray) -> np.ndarray:
 
 
 def _as_toml(config: Config) -> str:
-    lines, defaults, current = (
-        ["# Keys that are left out keep their defaults."],
-        Config().flat(),
-        "",
-    )
+    document = tomlkit.document().add(tomlkit.comment(_HEADING))
+    defaults = Config().flat()
     for name, value in config.flat().items():
         if value is not None and (name in _COMMENTS or value != defaults[name]):
             section, key = name.split(".")
-            if section != current:
-                lines += ["", f"[{(current := section)}]"]
+            table = document.setdefault(section, tomlkit.table())
             if _COMMENTS.get(name):
-                lines.append(f"# {_COMMENTS[name]}")
-            lines.append(f"{key} = {_toml_value(value)}")
-    return "\n".join(lines) + "\n"
-
-
-def _toml_value(value: Any) -> str:
-    if isinstance(value, dict):
-        return (
-            "{" + ", ".join(f"{_toml_value(k)} = {_toml_value(v)}" for k, v in value.items()) + "}"
-        )
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_toml_value, value)) + "]"
-    if value is None:
-        raise WorldModelsError("TOML has no null. Leave that keyword argument out.")
-    return json.dumps(value, ensure_ascii=False)
+                table.add(tomlkit.comment(_COMMENTS[name]))
+            try:
+                # Inline, or a dict would become a section and leave its comment behind.
+                table[key] = tomlkit.inline_table().add(key, value).item(key)
+            except tomlkit.exceptions.ConvertError:
+                raise WorldModelsError(f"TOML has no null. Leave it out of {name}.") from None
+    return tomlkit.dumps(document)

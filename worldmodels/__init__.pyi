@@ -1,0 +1,35 @@
+# The one list of exports: type checkers read it, and so does `__init__.py`.
+from . import replay as replay
+from .agents.explorers import CarRacingAgent as CarRacingAgent
+from .agents.explorers import MoveNPushAgent as MoveNPushAgent
+from .agents.explorers import create_generating_agent as create_generating_agent
+from .api import convert as convert
+from .api import dream as dream
+from .api import evaluate as evaluate
+from .api import export_keras as export_keras
+from .api import export_minari as export_minari
+from .api import import_data as import_data
+from .api import init as init
+from .api import load_agent as load_agent
+from .api import play_game as play_game
+from .api import reanalyse as reanalyse
+from .api import record as record
+from .api import report as report
+from .api import run as run
+from .api import train_alphazero as train_alphazero
+from .api import train_c51 as train_c51
+from .api import train_es as train_es
+from .api import train_mem as train_mem
+from .api import train_muzero as train_muzero
+from .api import train_vae as train_vae
+from .config.loading import load_config as load_config
+from .config.schema import Config as Config
+from .errors import WorldModelsError as WorldModelsError
+from .plots.memory import MemoryVisualization as MemoryVisualization
+from .runs.latents import convert_data_with_vae as convert_data_with_vae
+from .stages.info import info as info
+from .store.batches import HDF5DataGenerator as HDF5DataGenerator
+from .store.transitions import StoreTransitions as StoreTransitions
+
+__all__: list[str]
+__version__: str
