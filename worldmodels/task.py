@@ -162,6 +162,8 @@ class Task(BaseModel):
     action_repeat: PositiveInt = 1
     steps_per_second: PositiveFloat = 30.0  # the speed at which people watch it
     observation_space: str = ""
+    # Of the raw array that a state is made from, or of each by its key if there are several.
+    observation_shape: tuple[int, ...] | dict[str, tuple[int, ...]] | None = None
     state_shape: tuple[PositiveInt, ...]
     crop_range: str = ""
     observation_key: str = ""

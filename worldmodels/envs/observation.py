@@ -1,5 +1,7 @@
 """Turns raw observations into the states that are recorded and encoded."""
 
+import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,9 @@ from worldmodels.task import CHANNELS, Task, is_image
 from worldmodels.views import pack
 
 CAR_RACING = "CarRacing-v3"
+SPACE_TEXT_LIMIT = 500  # characters of `Task.observation_space`
+FLOAT32_MAX = np.finfo(np.float32).max
+NOT_FINITE = "NaN, infinity or a number too large for float32"
 
 
 class Preprocessor:
@@ -26,6 +31,28 @@ class Preprocessor:
             return pack(views, {view.name: pick(observation, view.name) for view in views})
         vector = len(self._task.state_shape) == 1
         return self._vector(observation) if vector else self._image(observation)
+
+    def check(self, observation: Any) -> None:
+        """Refuse what the environment could not have shown. A plain call would resize a frame of
+        any size, and flatten numbers of any shape."""
+        task = self._task
+        expected = task.observation_shape
+        if task.views:
+            expected = {view.name: view.shape for view in task.views}
+        elif expected is None:
+            expected = _described_shape(task)
+        if isinstance(expected, dict):
+            for key, shape in expected.items():
+                _check_array(pick(observation, key), shape, f"The observation's {key!r}")
+        elif expected is None and len(task.state_shape) == 1:
+            for part in _parts(self._chosen(observation)):
+                _check_array(part, None, "The observation")
+        else:
+            subject = "The observation"
+            if task.rendered:
+                subject = "This agent looks at the screen: pass it env.render(). The frame"
+            _check_array(self._chosen(observation), expected, subject)
+        self(observation)
 
     def _chosen(self, observation: Any) -> Any:
         key = self._task.observation_key
@@ -83,14 +110,47 @@ class Preprocessor:
 
 def pick(nested: Any, key: str) -> Any:
     """The entry of a nested observation or space at a path such as "sensors/camera"."""
-    for name in key.split("/") if key else ():
-        nested = nested[name] if isinstance(nested, Mapping) else nested[int(name)]
+    try:
+        for name in key.split("/") if key else ():
+            nested = nested[name] if isinstance(nested, Mapping) else nested[int(name)]
+    except (LookupError, TypeError, ValueError):
+        raise WorldModelsError(f"The observation has no {key!r}.") from None
     return nested
 
 
 def flatten(observation: Any) -> np.ndarray:
+    if isinstance(observation, Mapping | tuple):
+        return np.concatenate([flatten(part) for part in _parts(observation) or [[]]])
+    return np.array(observation, np.float32).ravel()
+
+
+def _parts(observation: Any) -> list[Any]:
+    """The innermost arrays, those of a dict by sorted key."""
     if isinstance(observation, Mapping):
         observation = tuple(observation[key] for key in sorted(observation))
     if isinstance(observation, tuple):
-        return np.concatenate([flatten(part) for part in observation])
-    return np.array(observation, np.float32).ravel()
+        return [part for entry in observation for part in _parts(entry)]
+    return [observation]
+
+
+def _check_array(value: Any, shape: tuple[int, ...] | None, subject: str) -> None:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise WorldModelsError(f"{subject} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise WorldModelsError(f"{subject} must be an array of numbers, not {reprlib.repr(value)}.")
+    if shape is not None and array.shape != shape:
+        raise WorldModelsError(f"{subject} must have the shape {shape}, not {array.shape}.")
+    if array.dtype.kind == "f" and not (np.abs(array) <= FLOAT32_MAX).all():
+        raise WorldModelsError(f"{subject} holds {NOT_FINITE}.")
+
+
+def _described_shape(task: Task) -> tuple[int, ...] | None:
+    """The shape in Gymnasium's text for the space, which is all that older agents hold."""
+    name = task.observation_key.rpartition("/")[2]
+    start = re.escape(f"{name!r}: ") if name else "^"
+    found = re.findall(start + r"Box\([^()]*\(([\d, ]*)\), \w+\)", task.observation_space)
+    if task.rendered or len(found) != 1 or len(task.observation_space) >= SPACE_TEXT_LIMIT:
+        return None
+    return tuple(int(side) for side in re.findall(r"\d+", found[0]))

@@ -10,7 +10,7 @@ import numpy as np
 from worldmodels.config.schema import General
 from worldmodels.envs.doom import Doom
 from worldmodels.envs.making import make_env
-from worldmodels.envs.observation import Preprocessor, pick
+from worldmodels.envs.observation import SPACE_TEXT_LIMIT, Preprocessor, pick
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionSpace, Task, is_image
@@ -39,6 +39,11 @@ class Simulator:
             raise WorldModelsError(
                 f"{general.game_name} has no rgb_array render mode, so there is nothing to show."
             )
+        if self.task.rendered:
+            # No space declares the size of a drawing.
+            self.env.reset(seed=0)
+            shape = np.shape(self.env.render())  # type: ignore[arg-type]
+            self.task = self.task.model_copy(update={"observation_shape": shape})
         self.on_frame: Callable[[], None] | None = None  # called after each environment step
         self._preprocess = Preprocessor(self.task)
         inner: Any = self.env.unwrapped
@@ -173,7 +178,8 @@ def _describe(general: General, env: gym.Env) -> Task:
         action_space=ActionSpace.of(env.action_space),
         action_repeat=general.action_repeat,
         steps_per_second=_steps_per_second(env),
-        observation_space=" ".join(str(space).split())[:500],
+        observation_space=" ".join(str(space).split())[:SPACE_TEXT_LIMIT],
+        observation_shape=None if rendered or views else _raw_shape(space, key),
         state_shape=shape,
         views=views,
         crop_range=general.crop_range,
@@ -181,6 +187,11 @@ def _describe(general: General, env: gym.Env) -> Task:
         rendered=rendered,
         pixel_range=pixel_range,
     )
+
+
+def _raw_shape(space: gym.Space, key: str) -> Any:
+    shapes = {name: part.shape for name, part in leaves(pick(space, key), key)}
+    return None if None in shapes.values() else shapes.get(key, shapes)
 
 
 def _view(name: str, spaces: Mapping[str, Any]) -> View:
