@@ -5,12 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from worldmodels.agents.jobs import task_of
+from worldmodels.envs import adapters
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import save_figure
 from worldmodels.plots.learning_curve import learning_curve
 from worldmodels.progress import log
 from worldmodels.reporting.learner import learner_curve, write_learner_report
-from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.folder import RunFolder, require
 from worldmodels.runs.validation import check_eval_env
 from worldmodels.stages.convert import convert
 from worldmodels.stages.evaluate import evaluate
@@ -22,6 +24,8 @@ from worldmodels.stages.train_mem import train_mem
 from worldmodels.stages.train_vae import train_vae
 from worldmodels.stages.write_report import write_report
 from worldmodels.store.atomic import write_bytes
+from worldmodels.store.recording import Recording
+from worldmodels.store.writer import settle
 
 
 def check_changes(run: RunFolder) -> None:
@@ -39,9 +43,29 @@ def check_changes(run: RunFolder) -> None:
             raise run.refusal(key, "this run is finished", ", raise run.rounds")
 
 
+def _check_actions(run: RunFolder) -> None:
+    """Settings that do not suit the action space should not wait until V and M are trained."""
+    settings = run.config.es_training
+    by_plans = settings.plans and settings.world == "dream"
+    if _finished(run) or not (by_plans or settings.action_map != "direct"):
+        return
+    if run.config.general.game_name:
+        space = task_of(run.env).action_space
+    else:
+        settle(require(run.rollouts, "import"))
+        with Recording(run.rollouts) as recording:
+            space = recording.action_space()
+    adapters.action_map(settings.action_map, space)
+    if by_plans and (space.continuous or space.dim != 1):
+        raise WorldModelsError(
+            f"es_training.plans needs one discrete action, not {space}. Set it to 0."
+        )
+
+
 def run_rounds(run: RunFolder) -> dict[str, Any]:
     """Each stage skips what it has done already, so the same call resumes."""
     config = run.config
+    _check_actions(run)
     while not _finished(run):
         log.info(f"--- Round {run.round + run.evolved} of {config.run.rounds}")
         if config.general.game_name:

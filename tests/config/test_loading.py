@@ -20,6 +20,7 @@ JSON = '{\n"vae_training": {"learning_rate": "1e-4", "batch_size": 7.0}\n}\n'
 @pytest.mark.parametrize("name", preset_names())
 def test_presets_are_valid_and_differ_from_the_defaults(name):
     assert load_config(name) != Config()
+    assert load_config(name).ignored() == {}
 
 
 def test_the_paper_preset_has_the_papers_sizes():
@@ -55,7 +56,7 @@ def test_every_classic_key_is_read():
         ({"vae_trainig.epochs": 1}, "Did you mean vae_training"),
         ({"general.popsize": 1}, "Did you mean es_training.popsize"),
         ({"popsize": 1}, "Did you mean es_training.popsize"),
-        ({"es_training.popsize": 1}, r"es_training.popsize = 1: must be .* 4"),
+        ({"es_training.popsize": 1}, r"es_training.popsize = 1: must be .* 2"),
         ({"rnn_training.terminal_prob": 2}, r"terminal_prob = 2: must be .* 1"),
         ({"vae_training.epochs": [1, -1]}, r"vae_training.epochs = -1: must be .* 0"),
         ({"vae_training.batch_size": True}, "batch_size = True: must be a number"),
@@ -91,6 +92,29 @@ def test_set_options():
     assert config.general.env_kwargs == {"hard": True}
     assert config.general.game_name == "ALE/Pong-v5"
     assert [at_round(config.recording.episodes, r) for r in (1, 2, 3)] == [3, 4, 4]
+
+
+@pytest.mark.parametrize("text", ["0", "1.10", "1e3", "true", "NaN", "2024-01-02", "1_000"])
+def test_a_text_key_takes_what_was_typed(text):
+    keys = [key for key, value in Config().flat().items() if key.endswith(("_path", "_dir"))]
+    keys += ["general.observation_key", "general.generating_agent", "c51.world_model"]
+    for key in keys:
+        assert load_config("tiny", parse_assignments([f"{key}={text}"])).flat()[key] == text
+    views = parse_assignments([f"general.views={text}"])
+    assert load_config("hexagon-c51", views).general.views == (text,)
+
+
+def test_a_tuples_entries_are_named_by_number():
+    assert load_config("tiny", {"general.observation_key": 1}).general.observation_key == "1"
+    views = parse_assignments(["general.views=[0, 2]"])
+    assert load_config("hexagon-c51", views).general.views == ("0", "2")
+
+
+@pytest.mark.parametrize("overrides", [{}, {"general.seed": 1}, {"general.state_shape": [4]}])
+def test_patches_that_do_not_suit_their_own_file_are_refused(overrides):
+    Path("mine.toml").write_text("[vae_training]\npatch_size = 7")
+    with pytest.raises(WorldModelsError, match="patch_size = 7: must divide"):
+        load_config("mine.toml", overrides)
 
 
 def test_the_docs_list_every_key():
@@ -130,8 +154,9 @@ def test_any_text_is_slices_or_a_value_error(text):
         {"general.state_shape": [4]},
     ],
 )
-def test_a_presets_patches_give_way_unless_they_are_asked_for(overrides):
+def test_a_presets_patches_give_way_unless_they_are_asked_for(overrides, caplog):
     assert load_config("carracing", overrides).vae_training.patch_size == 0
+    assert caplog.text.count("patch_size is 0 in place of 8") == 1
     with pytest.raises(WorldModelsError, match="patch_size"):
         load_config("carracing", overrides | {"vae_training.patch_size": 8})
 

@@ -8,16 +8,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from worldmodels.config.schema import Config
+from worldmodels.config.schema import Config, UnfitPatches
+from worldmodels.config.section import Entry
 from worldmodels.errors import WorldModelsError
+from worldmodels.progress import log
 
 DEFAULT_PRESET = "carracing"
 MAX_BYTES = 1 << 20
+PATCHES = "vae_training.patch_size"
 ConfigSource = Config | str | os.PathLike[str]
+
+
+class _UnfitPatchesError(WorldModelsError):
+    pass
 
 
 def preset_names() -> list[str]:
@@ -25,41 +32,62 @@ def preset_names() -> list[str]:
     return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
 
 
+class Loaded(NamedTuple):
+    config: Config
+    warnings: tuple[str, ...] = ()
+
+
 def load_config(
     source: ConfigSource = DEFAULT_PRESET, overrides: Mapping[str, Any] | None = None
 ) -> Config:
     """A preset, a TOML or JSON file, or a `Config`, with `{"section.key": value}` on top."""
+    loaded = load(source, overrides or {})
+    for warning in loaded.warnings:
+        log.warning(warning)
+    return loaded.config
+
+
+def load(source: ConfigSource, overrides: Mapping[str, Any]) -> Loaded:
+    """As `load_config`, but the caller shows the warnings."""
     values = source.model_dump() if isinstance(source, Config) else _read(os.fspath(source))
-    for name, value in (overrides or {}).items():
+    try:
+        return Loaded(validate(_overridden(values, overrides)))
+    except _UnfitPatchesError as error:
+        if PATCHES in overrides:
+            raise
+        # Patches are only a saving, so they give way to an override that they do not suit. Those
+        # that do not suit their own config are a mistake, which this raises.
+        size = validate(values).vae_training.patch_size
+        config = validate(_overridden(values, {**overrides, PATCHES: 0}))
+        return Loaded(config, (f"{PATCHES} is 0 in place of {size}, because {error}",))
+
+
+def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(values)
+    for name, value in overrides.items():
         *parents, key = name.split(".")
         if not parents:
             raise WorldModelsError(_unknown(name))
         table = values
         for parent in parents:
-            table = table.setdefault(parent, {})
-            if not isinstance(table, dict):
+            if not isinstance(table.get(parent, {}), Mapping):
                 raise WorldModelsError(_unknown(name))
+            table[parent] = dict(table.get(parent, {}))  # it may be the caller's
+            table = table[parent]
         table[key] = value
-    try:
-        return validate(values)
-    except WorldModelsError as error:
-        # Patches are only a saving, so they give way to an override that they do not suit.
-        patches = "vae_training.patch_size"
-        if not overrides or patches in overrides or not str(error).startswith(patches):
-            raise
-        return load_config(source, {**overrides, patches: 0})
+    return values
 
 
-def load_nearest(source: ConfigSource, overrides: Mapping[str, Any] | None, to: Config) -> Config:
+def load_nearest(source: ConfigSource, overrides: Mapping[str, Any] | None, to: Config) -> Loaded:
     """As `load_config`, but a preset that has been tuned again is taken in whichever version is
     nearest to a config. So the command that began a run resumes it in every later release.
     A config that is nearer still to another preset began with that, and gets today's version."""
-    current, wanted = load_config(source, overrides), to.flat()
+    current, wanted = load(source, overrides or {}), to.flat()
     if not isinstance(source, str) or source not in preset_names():
         return current
 
-    def distance(version: Config) -> int:
-        return sum(wanted[key] != value for key, value in version.flat().items())
+    def distance(version: Loaded) -> int:
+        return sum(wanted[key] != value for key, value in version.config.flat().items())
 
     nearest = min([current, *_loadable(_earlier(source), overrides)], key=distance)
     if nearest is not current and distance(nearest):
@@ -76,28 +104,39 @@ def _earlier(preset: str) -> list[Path]:
 
 def _loadable(
     sources: Iterable[ConfigSource], overrides: Mapping[str, Any] | None
-) -> Iterator[Config]:
+) -> Iterator[Loaded]:
     for source in sources:
         with suppress(WorldModelsError):
-            yield load_config(source, overrides)
+            yield load(source, overrides or {})
 
 
 def validate(values: object) -> Config:
     try:
         return Config.model_validate(values)
     except ValidationError as error:
-        raise WorldModelsError(_explain(error.errors()[0])) from error
+        first = error.errors()[0]
+        if isinstance(first.get("ctx", {}).get("error"), UnfitPatches):
+            raise _UnfitPatchesError(_explain(first)) from error
+        raise WorldModelsError(_explain(first)) from error
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`section.key=value` options. A value is JSON or TOML if it parses as such, else text."""
+    """`section.key=value` options. A value is JSON or TOML if it parses as such, else text.
+    For a key that takes text, what only looks like a number, a date or `true` stays as typed."""
     overrides = {}
     for assignment in assignments:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise WorldModelsError(f"--set takes section.key=value, not {assignment!r}.")
-        overrides[name] = _parse_value(text)
+        value = _parse_value(text)
+        as_typed = _takes_text(name) and not isinstance(value, str | list | None)
+        overrides[name] = text if as_typed else value
     return overrides
+
+
+def _takes_text(name: str) -> bool:
+    field = Config.fields().get(name)
+    return field is not None and field.annotation in (str, tuple[Entry, ...])
 
 
 def _parse_value(text: str) -> Any:

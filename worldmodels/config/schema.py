@@ -1,52 +1,39 @@
 """The one schema. docs/config.md explains each key."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 from worldmodels.config.crop import parse_crop
-from worldmodels.config.roles import INCIDENTAL, Incidental, Shapes
+from worldmodels.config.replay_sections import C51, Learning, MuZero, Replay, Search
+from worldmodels.config.roles import INCIDENTAL, Ignored, Shapes
+from worldmodels.config.section import (
+    LISTED,
+    NUMBER,
+    Amount,
+    ByRound,
+    Count,
+    Entry,
+    Path,
+    Rate,
+    Real,
+    Section,
+    Share,
+    Size,
+    T,
+    Width,
+    ordered,
+)
 from worldmodels.config.trust import Code
 
-T = TypeVar("T")
+_DREAMS = Ignored('es_training.world is "real"', lambda es: es.world == "real")
+_WHOLE_DREAMS = Ignored("es_training.plans is set", lambda es: es.world == "dream" and es.plans)
+_CAPPED = Ignored("es_training.reward_cap is not set", lambda es: es.reward_cap is None)
 
 
-def _not_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _ordered(ends: tuple[float, float] | None) -> tuple[float, float] | None:
-    if ends is not None and ends[0] >= ends[1]:
-        raise ValueError("must be [low, high] with low under high")
-    return ends
-
-
-_Number = BeforeValidator(_not_bool)
-Count = Annotated[int, Field(ge=0), _Number]
-Size = Annotated[int, Field(ge=1), _Number]
-Width = Annotated[int, Field(ge=1, le=16384), _Number]
-Simulations = Annotated[int, Field(ge=0, le=100_000), _Number]
-Real = Annotated[float, _Number]
-Amount = Annotated[float, Field(ge=0), _Number]
-Rate = Annotated[float, Field(gt=0), _Number]
-Share = Annotated[float, Field(ge=0, le=1), _Number]
-Path = Annotated[str, Field(min_length=1)]
-# One value, or one for each round; the last one repeats.
-ByRound = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_listed)]
+class UnfitPatches(ValueError):
+    """`vae_training.patch_size` does not suit the other settings."""
 
 
 def at_round(values: tuple[T, ...], round_: int) -> T:
@@ -54,35 +41,7 @@ def at_round(values: tuple[T, ...], round_: int) -> T:
     return values[min(round_, len(values)) - 1]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True
-    )
-
-    @classmethod
-    def keys_with(cls, role: type[T]) -> dict[str, T]:
-        """The keys that declare this kind of role, each with its declaration."""
-        fields = cls.model_fields.items()
-        return {key: x for key, field in fields for x in field.metadata if isinstance(x, role)}
-
-    def fingerprint_values(self) -> dict[str, Any]:
-        """The values that identify a piece of work. Defaults are left out, so that a key added in
-        a later release does not make finished work look stale."""
-        incidental = set(self.keys_with(Incidental))
-        return self.model_dump(mode="json", exclude=incidental, exclude_defaults=True)
-
-    def sizes(self) -> dict[str, Any]:
-        """The arguments of this section's network."""
-        values = self.model_dump(mode="json")
-        changed = self.model_dump(exclude_defaults=True)
-        return {
-            role.stored_as or key: values[key]
-            for key, role in self.keys_with(Shapes).items()
-            if key in changed or not role.optional
-        }
-
-
-class _Part(_Section):
+class _Part(Section):
     """The section of V, M or C, which may be a class of the user's."""
 
     kind: Annotated[str, Shapes(optional=True)] = ""
@@ -91,14 +50,14 @@ class _Part(_Section):
     )
 
 
-class General(_Section):
+class General(Section):
     game_name: str = "CarRacing-v3"
     env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     state_shape: tuple[Width, ...] = (64, 64, 3)
     crop_range: str = ""
-    observation_key: str = ""
-    views: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    levels: Annotated[int, Field(ge=1, le=1000), _Number] = 1
+    observation_key: Entry = ""
+    views: Annotated[tuple[Entry, ...], LISTED] = ()
+    levels: Annotated[int, Field(ge=1, le=1000), NUMBER] = 1
     render: bool = False
     action_repeat: Size = 1
     max_episode_steps: Size | None = None
@@ -125,13 +84,13 @@ class General(_Section):
         return shape
 
 
-class RecordingSettings(_Section):
+class RecordingSettings(Section):
     episodes: ByRound[Size] = (100,)
     noise: tuple[Amount, Amount] = (0.05, 0.6)
     hold: Size = 1
     stall_limit: Count = 0
     reset_options: tuple[dict[str, JsonValue], ...] = ()
-    chunk_size: Annotated[int, Field(ge=1, le=4096), _Number] | None = None
+    chunk_size: Annotated[int, Field(ge=1, le=4096), NUMBER] | None = None
     state_dtype: Literal["uint8", "float16", "float32", "float64"] | None = None
 
     @field_validator("state_dtype", mode="before")
@@ -150,15 +109,15 @@ class Training(_Part):
     steps_per_epoch: Size | None = None
     learning_rate: Rate = 1e-3
     patience: Annotated[Size, INCIDENTAL] = 5
-    validation_fraction: Annotated[float, Field(gt=0, le=0.5), _Number] = 0.1
-    threads: Annotated[int, Field(ge=0, le=1024), _Number, INCIDENTAL] = 0
+    validation_fraction: Annotated[float, Field(gt=0, le=0.5), NUMBER] = 0.1
+    threads: Annotated[int, Field(ge=0, le=1024), NUMBER, INCIDENTAL] = 0
     pictures: Annotated[bool, INCIDENTAL] = True
     logs_dir: Annotated[Path, INCIDENTAL] = "logs"
 
 
 class VaeTraining(Training):
     latent_space_dim: Annotated[Width, Shapes("latent_dim")] = 32
-    channels: Annotated[int, Field(ge=1, le=256), _Number, Shapes()] = 16
+    channels: Annotated[int, Field(ge=1, le=256), NUMBER, Shapes()] = 16
     decoder: Annotated[Literal["light", "paper"], Shapes()] = "light"
     keypoints: Annotated[Count, Shapes(optional=True)] = 0
     patch_size: Annotated[Count, Shapes(optional=True)] = 0
@@ -170,32 +129,32 @@ class VaeTraining(Training):
 
 class RnnTraining(Training):
     learning_rate: Rate = 2e-3
-    sequence_len: Annotated[int, Field(ge=1, le=10_000), _Number] = 32
+    sequence_len: Annotated[int, Field(ge=1, le=10_000), NUMBER] = 32
     open_loop_steps: Count = 0
     terminal_prob: Share | None = None
-    dataset_fraction: Annotated[float, Field(gt=0, le=1), _Number] = 1.0
+    dataset_fraction: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
     hidden_units: Annotated[Width, Shapes()] = 256
     input_layers: Annotated[
-        tuple[Width, ...], Field(max_length=8), BeforeValidator(_listed), Shapes(optional=True)
+        tuple[Width, ...], Field(max_length=8), LISTED, Shapes(optional=True)
     ] = ()
-    n_gaussians: Annotated[int, Field(ge=0, le=100), _Number, Shapes()] = 5
+    n_gaussians: Annotated[int, Field(ge=0, le=100), NUMBER, Shapes()] = 5
     temperature: Annotated[Amount, INCIDENTAL] = 1.0
     latent_noise: Amount = 1.0
     reward_weight: Amount = 0.3
     reward_clip: tuple[Real, Real] | None = None
     termination_weight: Amount = 1.0
-    rend_n_episodes: Annotated[int, Field(ge=1, le=32), _Number, INCIDENTAL] = 4
-    rend_n_rollouts: Annotated[int, Field(ge=1, le=64), _Number, INCIDENTAL] = 8
+    rend_n_episodes: Annotated[int, Field(ge=1, le=32), NUMBER, INCIDENTAL] = 4
+    rend_n_rollouts: Annotated[int, Field(ge=1, le=64), NUMBER, INCIDENTAL] = 8
     rend_step: Annotated[Size, INCIDENTAL] = 4
     ckpt_path: Annotated[Path, INCIDENTAL] = "memory.safetensors"
 
-    _rises = field_validator("reward_clip")(_ordered)
+    _rises = field_validator("reward_clip")(ordered)
 
 
 class EsTraining(_Part):
     world: Literal["dream", "real"] = "dream"
     epochs: Annotated[ByRound[Count], INCIDENTAL] = (100,)
-    popsize: Annotated[int, Field(ge=4), _Number] = 24
+    popsize: Annotated[int, Field(ge=2), NUMBER] = 24
     n_episodes: Size = 16
     sigma: Rate = 0.1
     l2_decay: Amount = 0.01
@@ -204,27 +163,27 @@ class EsTraining(_Part):
     average: Share = 0.0
     action_map: Literal["direct", "pedal"] = "direct"
     horizon: Size = 40
-    tail: Annotated[int, Field(ge=0, le=10_000), _Number] = 0
-    plans: Annotated[int, Field(ge=0, le=1000), _Number] = 0
-    starts: Annotated[int, Field(ge=1, le=1_000_000), _Number] = 4096
+    tail: Annotated[int, Field(ge=0, le=10_000), NUMBER, _DREAMS] = 0
+    plans: Annotated[int, Field(ge=0, le=1000), NUMBER, _DREAMS] = 0
+    starts: Annotated[int, Field(ge=1, le=1_000_000), NUMBER] = 4096
     warm_up: Count = 12
     skip_stalled: Count = 0
     sampling: Literal["blend", "mixture", "recorded"] = "blend"
-    hard_starts: Share = 0.0
-    action_noise: Amount = 0.0
-    reward_cap: ByRound[Real] | None = None
-    cap_window: Size = 8
+    hard_starts: Annotated[Share, _DREAMS, _WHOLE_DREAMS] = 0.0
+    action_noise: Annotated[Amount, _DREAMS, _WHOLE_DREAMS] = 0.0
+    reward_cap: Annotated[ByRound[Real] | None, _DREAMS] = None
+    cap_window: Annotated[Size, _DREAMS, _CAPPED] = 8
     validation_episodes: Annotated[Count, INCIDENTAL] = 32
     validation_noise: Annotated[Amount, INCIDENTAL] = 0.0
-    processes: Annotated[int, Field(ge=-1), _Number, INCIDENTAL] = -1
+    processes: Annotated[int, Field(ge=-1), NUMBER, INCIDENTAL] = -1
     ckpt_path: Annotated[Path, INCIDENTAL] = "resume/search.safetensors"
     mind_path: Annotated[Path, INCIDENTAL] = "controller.safetensors"
     logs_dir: Annotated[Path, INCIDENTAL] = "logs"
 
 
-class Finish(_Section):
+class Finish(Section):
     epochs: Annotated[Count, INCIDENTAL] = 0
-    popsize: Annotated[int, Field(ge=4), _Number] = 24
+    popsize: Annotated[int, Field(ge=2), NUMBER] = 24
     n_episodes: Size = 2
     hard_episodes: Count = 0
     action_noise: Amount = 0.0
@@ -243,79 +202,7 @@ class Finish(_Section):
         return self
 
 
-class Replay(_Section):
-    capacity: Annotated[int, Field(ge=1, le=100_000_000), _Number] = 100_000
-    stack: Annotated[int, Field(ge=1, le=128), _Number] = 1
-    n_step: Size = 1
-    discount: Share = 0.99
-    sampling: Literal["step", "episode", "priority"] = "step"
-    equal_levels: bool = False
-    alpha: Annotated[float, Field(gt=0, le=4), _Number] = 0.6
-    beta: Share = 0.4
-    min_steps: Size = 1000
-    min_games: Count = 0
-
-
-class Learning(_Section):
-    """What the learners on the replay buffer have in common."""
-
-    frames: Count | None = 100_000
-    games: Count | None = None
-    episodes: Count = 8
-    episodes_per_job: Size = 8
-    batch_size: Size = 64
-    replay_ratio: Rate = 8.0
-    learning_rate: Rate = 1e-3
-    rate_decay: Annotated[float, Field(gt=0, le=1), _Number] = 1.0
-    rate_floor: Share = 0.1
-    weight_decay: Amount = 0.0
-    hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=8)] = (128, 128)
-    channels: Annotated[int, Field(ge=1, le=256), _Number] = 16
-    board_window: Annotated[int, Field(ge=0, le=7), _Number] = 0
-    standardise: bool = False
-    validate_every: Size = 2000
-    validation_episodes: Count = 16
-    threads: Annotated[int, Field(ge=0, le=1024), _Number] = 1
-
-
-class C51(_Section):
-    atoms: Annotated[int, Field(ge=2, le=1000), _Number] = 51
-    support: tuple[Real, Real] = (-10.0, 10.0)
-    noise: Literal["factorised", "independent"] = "factorised"
-    noise_scale: Amount = 0.5
-    target_period: Size = 200
-    double: bool = True
-    reward_clip: tuple[Real, Real] | None = None
-    world_model: str = ""
-    actions: tuple[Annotated[tuple[Real, ...], BeforeValidator(_listed)], ...] = ()
-
-    _rises = field_validator("support", "reward_clip")(_ordered)
-
-
-class Search(_Section):
-    kind: Literal["gumbel", "puct"] = "gumbel"
-    simulations: Simulations = 16
-    eval_simulations: Simulations | None = None
-    considered: Size = 16
-    value_scale: Rate = 0.1
-    noise: Share = 0.25
-    dirichlet: Rate = 0.3
-    opening: Annotated[int, Field(ge=0, le=1_000_000), _Number] = 0
-
-
-class MuZero(_Section):
-    unroll: Annotated[int, Field(ge=1, le=100), _Number] = 5
-    heads: Literal["categorical", "scalar"] = "categorical"
-    reach: Annotated[int, Field(ge=1, le=1000), _Number] = 20
-    action_planes: bool = True
-    value_prefix: bool = False
-    value_weight: Amount = 0.5
-    reward_weight: Amount = 1.0
-    consistency: Amount = 1.0
-    reanalyse: Amount = 0.0
-
-
-class Run(_Section):
+class Run(Section):
     learner: Literal["world_model", "c51", "muzero", "alphazero"] = "world_model"
     rounds: Size = 3
     eval_episodes: Count = 4
@@ -324,10 +211,8 @@ class Run(_Section):
     tensorboard: bool = False
 
 
-class Playing(_Section):
-    keys: dict[str, Annotated[tuple[Real, ...], BeforeValidator(_listed)]] = Field(
-        default_factory=dict
-    )
+class Playing(Section):
+    keys: dict[str, Annotated[tuple[Real, ...], LISTED]] = Field(default_factory=dict)
 
 
 SECTIONS_OF = {
@@ -338,7 +223,7 @@ SECTIONS_OF = {
 }
 
 
-class Config(_Section):
+class Config(Section):
     """All settings. `load_config` makes one from a preset or a file."""
 
     general: General = General()
@@ -384,11 +269,11 @@ class Config(_Section):
             )
         if patch := self.vae_training.patch_size:
             if len(shape) == 1 or keypoints or self.vae_training.decoder != "light":
-                raise ValueError(
+                raise UnfitPatches(
                     'vae_training.patch_size needs images, no keypoints, and decoder = "light"'
                 )
             if shape[0] % patch or shape[1] % patch:
-                raise ValueError(
+                raise UnfitPatches(
                     f"vae_training.patch_size = {patch}: must divide both sides of "
                     f"general.state_shape = {list(shape)}"
                 )
@@ -404,6 +289,15 @@ class Config(_Section):
             raise ValueError("each ckpt_path and mind_path must name a different file")
         return self
 
+    @classmethod
+    def fields(cls) -> dict[str, FieldInfo]:
+        """Every key's declaration, by its `section.key` name."""
+        return {
+            f"{name}.{key}": field
+            for name, section in cls.model_fields.items()
+            for key, field in type(section.default).model_fields.items()
+        }
+
     def code(self) -> dict[str, Code]:
         """What could be a user's "module:name", by its key."""
         parts = {name: part for name, part in self if isinstance(part, _Part)}
@@ -414,6 +308,14 @@ class Config(_Section):
         """Those that belong to other learners."""
         own = SECTIONS_OF[self.run.learner]
         return {name for names in SECTIONS_OF.values() for name in names if name not in own}
+
+    def ignored(self) -> dict[str, str]:
+        return {
+            f"{name}.{key}": reason
+            for name, section in self
+            if name not in self.unused_sections()
+            for key, reason in section.ignored().items()
+        }
 
     def flat(self) -> dict[str, Any]:
         """Every value by its `section.key` name."""

@@ -13,7 +13,7 @@ from worldmodels.config import trust
 from worldmodels.config.loading import (
     DEFAULT_PRESET,
     ConfigSource,
-    load_config,
+    load,
     load_nearest,
     validate,
 )
@@ -59,6 +59,7 @@ class RunFolder:
     evolved: bool = False  # this round's controller is done, so the next recording starts a round
     changes: dict[str, Any] = field(default_factory=dict)  # the stored values of changed settings
     compute: Compute = field(default_factory=Compute)
+    warnings: tuple[str, ...] = ()  # from loading the config
 
     @classmethod
     def read(
@@ -69,10 +70,12 @@ class RunFolder:
             raise WorldModelsError(f"{path} is a file, but a run folder is needed here.")
         stored = _read_run_file(path)
         if stored is None:
-            run = cls(path, load_config(DEFAULT_PRESET if source is None else source, overrides))
+            loaded = load(DEFAULT_PRESET if source is None else source, overrides or {})
+            run = cls(path, loaded.config, warnings=loaded.warnings)
         else:
             chosen = stored.config if source is None else source
-            run = cls(path, load_nearest(chosen, overrides, stored.config))
+            loaded = load_nearest(chosen, overrides, stored.config)
+            run = cls(path, loaded.config, warnings=loaded.warnings)
             run.round, run.evolved = stored.round, stored.evolved
             new = run.config.flat()
             run.changes = {key: old for key, old in stored.config.flat().items() if old != new[key]}

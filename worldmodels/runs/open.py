@@ -60,6 +60,11 @@ def opened(
         if writes:
             stack.enter_context(locked(path / ".lock", path))
         folder = RunFolder.read(path, config, overrides)
+        for warning in folder.warnings:
+            log.warning(warning)
+        for key, reason in folder.config.ignored().items():
+            if writes or key in overrides:
+                log.warning(f"{key} has no effect, since {reason}.")
         if writes:
             folder.check_changes()
             if check is not None:
