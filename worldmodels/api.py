@@ -8,10 +8,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Protocol, Unpack, runtime_checkable
 
 from worldmodels import pipeline
 from worldmodels.agents.agent import Agent
+from worldmodels.config.arguments import checked
 from worldmodels.config.loading import ConfigSource
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.muzero.reanalysis import reanalyse_file
@@ -37,11 +38,17 @@ from worldmodels.stages.train_mem import train_mem as train_mem_stage
 from worldmodels.stages.train_vae import train_vae as train_vae_stage
 from worldmodels.stages.write_report import write_report
 from worldmodels.store.recording import PathLike
-from worldmodels.training.fit import Callback
 
-Files = PathLike | Sequence[PathLike]
+# As a `list`, `checked` takes any iterable, such as a glob.
+Files = PathLike | Sequence[PathLike] | list[PathLike]
 
 
+@runtime_checkable
+class Callback(Protocol):
+    def on_epoch_end(self, model: Any, name: str) -> object: ...
+
+
+@checked
 def run(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -62,6 +69,7 @@ def run(
         return pipeline.run_learner(folder, _path(ingest))
 
 
+@checked
 def record(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -85,6 +93,7 @@ def record(
         return record_stage(folder, _path(output), episodes, agent)
 
 
+@checked
 def train_vae(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -97,6 +106,7 @@ def train_vae(
         return train_vae_stage(folder, _paths(recordings))
 
 
+@checked
 def convert(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -111,13 +121,14 @@ def convert(
         return convert_stage(folder, _path(recording), _path(output), _path(vae))
 
 
+@checked
 def train_mem(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
     *,
     latents: Files = (),
     vae: PathLike | None = None,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[Callback] | list[Callback] = (),
     **options: Unpack[Options],
 ) -> Path:
     """Train M. Returns its checkpoint. Callbacks get `on_epoch_end(model, name)`."""
@@ -125,6 +136,7 @@ def train_mem(
         return train_mem_stage(folder, _paths(latents), _path(vae), callbacks)
 
 
+@checked
 def train_es(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -142,6 +154,7 @@ def train_es(
         return train_es_stage(folder, _paths(latents), _path(vae), _path(memory))
 
 
+@checked
 def train_c51(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -155,6 +168,7 @@ def train_c51(
     return learners.train("c51", config, run_dir, options, _paths(warm_start), _path(ingest))
 
 
+@checked
 def train_muzero(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -167,6 +181,7 @@ def train_muzero(
     return learners.train("muzero", config, run_dir, options, _paths(warm_start), _path(ingest))
 
 
+@checked
 def train_alphazero(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -179,6 +194,7 @@ def train_alphazero(
     return learners.train("alphazero", config, run_dir, options, _paths(warm_start), _path(ingest))
 
 
+@checked
 def reanalyse(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -196,6 +212,7 @@ def reanalyse(
         return reanalyse_file(folder, path, episodes)
 
 
+@checked
 def play_game(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -212,6 +229,7 @@ def play_game(
         return play_game_stage(agent, second=second)
 
 
+@checked
 def evaluate(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -229,7 +247,7 @@ def evaluate(
     Or score its `latest` V, M and C, or another `agent`: an explorer's name or a run folder.
     The first episode can go to a `video`, a GIF or MP4; `render` shows them all in a window.
     """
-    first_seed = options.pop("seed", None) or 0
+    first_seed = _first_seed(options)
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
     with opened(config, run_dir, options, writes=False) as folder:
         refuse_unused(folder, options, "an evaluation", "general.", "run.eval_kwargs", "search.")
@@ -247,6 +265,7 @@ def evaluate(
         )
 
 
+@checked
 def dream(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -263,7 +282,7 @@ def dream(
     """Write reality, its reconstruction and the dream side by side, as a GIF or MP4 of `steps`
     decisions. The dream takes a new look after every `horizon`. Or `play` inside it, in a window.
     """
-    (seed,) = unseen_seeds(options.pop("seed", None) or 0, 1)
+    (seed,) = unseen_seeds(_first_seed(options), 1)
     if play and (output, steps, horizon) != (None, None, None):
         raise WorldModelsError("Playing writes no file, and takes neither steps nor a horizon.")
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
@@ -283,6 +302,7 @@ def dream(
         return None
 
 
+@checked
 def report(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -300,6 +320,7 @@ def report(
         return write(folder, _path(output))
 
 
+@checked
 def init(
     env_id: str,
     output: PathLike | None = None,
@@ -312,6 +333,7 @@ def init(
         return write_starter(env_id, _path(output), overrides or {})
 
 
+@checked
 def import_data(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -332,6 +354,7 @@ def import_data(
         return import_stage(folder, Path(source).expanduser(), _path(output), preprocess)
 
 
+@checked
 def export_minari(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -346,6 +369,7 @@ def export_minari(
         return export.to_minari(source, Path(output).expanduser())
 
 
+@checked
 def export_keras(
     config: ConfigSource | None = None,
     run_dir: PathLike | None = None,
@@ -360,6 +384,7 @@ def export_keras(
         return export.to_keras(folder.load("vae", _path(vae)), target)
 
 
+@checked
 def load_agent(run_dir: PathLike) -> Agent:
     """A run folder's best agent, or a pretrained one, with `reset()` and `act(observation)`."""
     return Agent(find_agent(run_dir))
@@ -375,6 +400,14 @@ def _require_world_model(folder: RunFolder) -> None:
             f"This config is for {folder.config.run.learner}, which has no V, M or C. Name a world "
             "model's with -c, and a run folder of its own."
         )
+
+
+def _first_seed(options: Options) -> int:
+    """Takes `seed` out of the options, for a command in which it is an episode's, not the run's."""
+    seed = options.pop("seed", None) or 0
+    if isinstance(seed, str):
+        raise WorldModelsError(f"seed must be a whole number, not {seed!r}.")
+    return seed
 
 
 def _path(path: PathLike | None) -> Path | None:

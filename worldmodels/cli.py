@@ -219,7 +219,7 @@ def play(**options: Any) -> None:
 def evaluate(as_json: bool, **options: Any) -> None:
     """Score the agent on the stock environment."""
     result = _call("evaluate", **options)
-    click.echo(json.dumps(result) if as_json else _score(result))
+    click.echo(_as_json(result) if as_json else _score(result))
 
 
 @wm.command()
@@ -255,7 +255,7 @@ def info(as_json: bool, **options: Any) -> None:
     for warning in result["warnings"]:
         click.echo(f"Warning: {warning}", err=True)
     if as_json:
-        click.echo(json.dumps(result))
+        click.echo(_as_json(result))
         return
     replay = result.pop("replay", {})
     for name, value in result.items():
@@ -310,6 +310,11 @@ def export(paths: tuple[str, ...], keras: bool, vae: str | None, **options: Any)
         click.echo(_call("export_minari", recording=recording, output=paths[-1], **options))
     else:
         raise click.UsageError("Use `wm export [IN.h5] FOLDER` or `wm export --keras [FOLDER]`.")
+
+
+def _as_json(result: dict[str, Any]) -> str:
+    """JSON has no NaN or Infinity, so those are null."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
 
 
 def _score(result: dict[str, Any]) -> str:

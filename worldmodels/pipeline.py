@@ -1,9 +1,10 @@
 """`wm run`: the stages in order, round after round."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from worldmodels.agents.jobs import task_of
 from worldmodels.envs import adapters
@@ -101,7 +102,9 @@ def conclude(run: RunFolder, report: Callable[[RunFolder], Path]) -> dict[str, A
         with run.timing("evaluate"):
             glimpse = run.path / "agent.gif"
             scores = evaluate(run, run.best_agent(), config.run.eval_episodes, glimpse=glimpse)
-        write_bytes(run.path / "evaluation.json", (json.dumps(scores, indent=2) + "\n").encode())
+        # Unlike `json`, pydantic writes null for a number that is not finite.
+        text = TypeAdapter(dict[str, Any]).dump_json(scores, indent=2)
+        write_bytes(run.path / "evaluation.json", text + b"\n")
         result |= scores
     if config.run.report:
         with run.timing("report"):

@@ -10,8 +10,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import InstanceOf, ValidationError
 
+from worldmodels.config.arguments import checked
 from worldmodels.config.schema import Config, UnfitPatches
 from worldmodels.config.section import Entry
 from worldmodels.errors import WorldModelsError
@@ -20,7 +21,7 @@ from worldmodels.progress import log
 DEFAULT_PRESET = "carracing"
 MAX_BYTES = 1 << 20
 PATCHES = "vae_training.patch_size"
-ConfigSource = Config | str | os.PathLike[str]
+ConfigSource = InstanceOf[Config] | str | os.PathLike[str]
 
 
 class _UnfitPatchesError(WorldModelsError):
@@ -37,6 +38,7 @@ class Loaded(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
+@checked
 def load_config(
     source: ConfigSource = DEFAULT_PRESET, overrides: Mapping[str, Any] | None = None
 ) -> Config:

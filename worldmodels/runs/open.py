@@ -23,10 +23,10 @@ from worldmodels.workers.compute import Compute
 
 class Options(TypedDict, total=False):
     overrides: Mapping[str, Any] | None  # {"section.key": value}, like --set
-    seed: int | None
+    seed: int | str | None  # it sets general.seed, which reads text too
     workers: int | None
     cluster: str | None  # a Dask scheduler's address
-    device: str | None
+    device: str | int | torch.device | None
     quiet: bool
 
 
@@ -39,8 +39,6 @@ def opened(
     writes: bool = True,
     check: Callable[[RunFolder], None] | None = None,
 ) -> Iterator[RunFolder]:
-    if unknown := set(options) - set(Options.__annotations__):
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     overrides = dict(options.get("overrides") or {})
     if options.get("seed") is not None:
         overrides["general.seed"] = options["seed"]
@@ -80,6 +78,9 @@ def opened(
         workers = remote or stack.enter_context(Workers(count or max(processes, 0) or None))
         folder.compute = Compute(workers, device)
         stack.callback(close_simulators)
+        # The caller may have switched gradients off.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
         # numpy's threads would only fight torch's for the same cores.
         stack.enter_context(threadpool_limits(1, "blas"))
         yield folder
@@ -113,7 +114,7 @@ def _name(config: ConfigSource | None) -> str:
     return DEFAULT_PRESET if config is None else Path(config).stem
 
 
-def _device(name: str) -> torch.device:
+def _device(name: str | int | torch.device) -> torch.device:
     try:
         device = torch.device(name)
         torch.ones(1, device=device).item()
