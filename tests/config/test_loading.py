@@ -11,7 +11,6 @@ from worldmodels import Config, WorldModelsError, load_config
 from worldmodels.config.crop import parse_crop
 from worldmodels.config.loading import parse_assignments, preset_names
 from worldmodels.config.schema import at_round
-from worldmodels.runs.folder import RunFolder
 
 TOML = '# é\n[vae_training]\nlearning_rate = 1e-4\nbatch_size = "7"\n'
 JSON = '{\n"vae_training": {"learning_rate": "1e-4", "batch_size": 7.0}\n}\n'
@@ -117,12 +116,29 @@ def test_patches_that_do_not_suit_their_own_file_are_refused(overrides):
         load_config("mine.toml", overrides)
 
 
-def test_the_docs_list_every_key():
-    sections = re.split(r"^## ", (ROOT / "docs" / "config.md").read_text(), flags=re.M)
-    for name in Config().flat():
-        section, key = name.split(".")
-        pages = [text for text in sections if f"`{section}`" in text.partition("\n")[0]]
-        assert any(f"`{key}`" in page for page in pages), name
+def documented():
+    """Each key's text in the column of defaults. A row may hold several keys."""
+    found = {}
+    for page in re.split(r"^## ", (ROOT / "docs" / "config.md").read_text(), flags=re.M)[1:]:
+        sections = re.findall(r"`(\w+)`", page.partition("\n")[0])
+        for names, cell in re.findall(r"^\| (`.*?) \| (.*?) \|", page, flags=re.M):
+            keys = [f"{s}.{key}" for s in sections for key in re.findall(r"`(\w+)`", names)]
+            texts = re.findall(r"`.*?`|(?:[^,`]|,(?=\d))+(?=, |$)", cell)
+            texts = texts if len(texts) == len(keys) else [cell] * len(keys)
+            found |= dict(zip(keys, texts, strict=True))
+    return found
+
+
+def test_the_docs_list_every_key_with_its_default():
+    texts, defaults = documented(), Config().flat()
+    assert texts.keys() == defaults.keys()
+    for key, default in defaults.items():
+        text = re.sub(r"`|,(?=\d)| for [VM]$", "", texts[key]).strip()
+        (value,) = parse_assignments([f"{key}={text}"]).values()
+        if default is None:  # it is described in words
+            assert isinstance(value, str), key
+        else:
+            assert default in (value, [value]), key
 
 
 bound = st.none() | st.integers(-999, 999)
@@ -159,17 +175,3 @@ def test_a_presets_patches_give_way_unless_they_are_asked_for(overrides, caplog)
     assert caplog.text.count("patch_size is 0 in place of 8") == 1
     with pytest.raises(WorldModelsError, match="patch_size"):
         load_config("carracing", overrides | {"vae_training.patch_size": 8})
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "configs" / "earlier").glob("*.toml")))
-def test_a_run_keeps_the_version_of_the_preset_that_it_began_with(file):
-    name, changed = file.name.partition(".")[0], {"run.eval_episodes": 7}
-    for version in load_config(name), load_config(file):
-        RunFolder(Path("run"), version).save()
-        assert list(RunFolder.read(Path("run"), name, changed).changes) == list(changed)
-
-
-def test_a_run_that_moves_to_another_preset_gets_todays_version():
-    RunFolder(Path("run"), load_config("carracing", {"general.seed": 3})).save()
-    moved = RunFolder.read(Path("run"), "carracing-best", {"general.seed": 3})
-    assert moved.config == load_config("carracing-best", {"general.seed": 3})

@@ -4,8 +4,7 @@ import difflib
 import json
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from worldmodels.progress import log
 
 DEFAULT_PRESET = "carracing"
 MAX_BYTES = 1 << 20
+_PRESETS = Path(str(resources.files("worldmodels.presets")))
 PATCHES = "vae_training.patch_size"
 ConfigSource = InstanceOf[Config] | str | os.PathLike[str]
 
@@ -29,8 +29,7 @@ class _UnfitPatchesError(WorldModelsError):
 
 
 def preset_names() -> list[str]:
-    files = resources.files("worldmodels.presets").iterdir()
-    return sorted(file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml"))
+    return sorted(file.stem for file in _PRESETS.glob("*.toml"))
 
 
 class Loaded(NamedTuple):
@@ -80,36 +79,16 @@ def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     return values
 
 
-def load_nearest(source: ConfigSource, overrides: Mapping[str, Any] | None, to: Config) -> Loaded:
-    """As `load_config`, but a preset that has been tuned again is taken in whichever version is
-    nearest to a config. So the command that began a run resumes it in every later release.
-    A config that is nearer still to another preset began with that, and gets today's version."""
-    current, wanted = load(source, overrides or {}), to.flat()
-    if not isinstance(source, str) or source not in preset_names():
-        return current
+def began_with(preset: str, stored: Config) -> bool:
+    """A guess, for a run folder that does not name its preset: no other preset, in any release,
+    differs from the stored config in fewer keys. Nor do the defaults, which files start from."""
 
-    def distance(version: Loaded) -> int:
-        return sum(wanted[key] != value for key, value in version.config.flat().items())
+    def nearest(name: str) -> int:
+        files = [_PRESETS / f"{name}.toml", *_PRESETS.glob(f"earlier/{name}.*.toml")]
+        return min(len(stored.differences(load_config(file))) for file in files)
 
-    nearest = min([current, *_loadable(_earlier(source), overrides)], key=distance)
-    if nearest is not current and distance(nearest):
-        others = _loadable([*preset_names(), *_earlier("*")], overrides)
-        if any(distance(other) < distance(nearest) for other in others):
-            return current
-    return nearest
-
-
-def _earlier(preset: str) -> list[Path]:
-    folder = Path(str(resources.files("worldmodels.presets"))) / "earlier"
-    return sorted(folder.glob(f"{preset}.*.toml"))
-
-
-def _loadable(
-    sources: Iterable[ConfigSource], overrides: Mapping[str, Any] | None
-) -> Iterator[Loaded]:
-    for source in sources:
-        with suppress(WorldModelsError):
-            yield load(source, overrides or {})
+    from_defaults = len(stored.differences(Config()))
+    return nearest(preset) <= min(from_defaults, *map(nearest, preset_names()))
 
 
 def validate(values: object) -> Config:
@@ -151,17 +130,33 @@ def _parse_value(text: str) -> Any:
             return text
 
 
-def _read(source: str) -> dict[str, Any]:
+def _read(source: str, folder: Path = Path(), children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A preset, or a file relative to `folder`, on top of whatever it extends."""
     presets = preset_names()
-    if source in presets:
-        preset = resources.files("worldmodels.presets") / f"{source}.toml"
-        return tomllib.loads(preset.read_text(encoding="utf-8"))
-    path = Path(source).expanduser()
+    path = _PRESETS / f"{source}.toml" if source in presets else folder / Path(source).expanduser()
     if not path.is_file():
+        named = f"{children[-1]} extends {source!r}, which" if children else repr(source)
         raise WorldModelsError(
-            f"{source!r} is neither a config file nor a preset ({', '.join(presets)})."
+            f"{named} is neither a config file nor a preset ({', '.join(presets)})."
         )
-    return read_table(path)
+    chain = (*children, path)
+    if any(map(path.samefile, children)):
+        raise WorldModelsError(f"A config extends itself: {' extends '.join(map(str, chain))}.")
+    return _extended(read_table(path), path.parent, chain)
+
+
+def _extended(values: dict[str, Any], folder: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
+    """Each key replaces that of the config that `extends` names. A table is one value."""
+    if "extends" not in values:
+        return values
+    parent = values.pop("extends")
+    if not isinstance(parent, str | os.PathLike):
+        raise WorldModelsError(f"extends = {parent!r}: must name one preset or file.")
+    base = _read(os.fspath(parent), folder, chain)
+    for name, section in values.items():
+        both = isinstance(section, Mapping) and isinstance(base.get(name), dict)
+        base[name] = {**base[name], **section} if both else section
+    return base
 
 
 def read_table(path: Path) -> dict[str, Any]:
@@ -199,6 +194,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _unknown(name: str) -> str:
+    if name.split(".")[-1] == "extends":
+        return "extends belongs at the top of a config file, before its first section."
     keys = list(Config().flat())
     # A real key in the wrong section is a better guess than a similar key in this one.
     known = [key for key in keys if key.split(".")[1] == name.split(".")[-1]]

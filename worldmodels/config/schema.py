@@ -317,6 +317,11 @@ class Config(Section):
             for key, reason in section.ignored().items()
         }
 
+    def differences(self, other: "Config") -> dict[str, Any]:
+        """The values of this config that the other does not share."""
+        theirs = other.flat()
+        return {key: value for key, value in self.flat().items() if value != theirs[key]}
+
     def flat(self) -> dict[str, Any]:
         """Every value by its `section.key` name."""
         return {

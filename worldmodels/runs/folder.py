@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from worldmodels.config import trust
 from worldmodels.config.loading import (
     DEFAULT_PRESET,
     ConfigSource,
+    began_with,
     load,
-    load_nearest,
+    preset_names,
     validate,
 )
 from worldmodels.config.schema import Config, General
@@ -57,6 +58,7 @@ class RunFolder:
     config: Config
     round: int = 1
     evolved: bool = False  # this round's controller is done, so the next recording starts a round
+    preset: str | None = ""  # "" if it has none; None if it is too old to say
     changes: dict[str, Any] = field(default_factory=dict)  # the stored values of changed settings
     compute: Compute = field(default_factory=Compute)
     warnings: tuple[str, ...] = ()  # from loading the config
@@ -68,22 +70,35 @@ class RunFolder:
         """The folder under a config, or with `source=None` under its own. Writes nothing there."""
         if path.exists() and not path.is_dir():
             raise WorldModelsError(f"{path} is a file, but a run folder is needed here.")
+        overrides = overrides or {}
         stored = _read_run_file(path)
-        if stored is None:
-            loaded = load(DEFAULT_PRESET if source is None else source, overrides or {})
-            run = cls(path, loaded.config, warnings=loaded.warnings)
+        if source is None and stored is not None:
+            run = replace(stored, **load(stored.config, overrides)._asdict())
         else:
-            chosen = stored.config if source is None else source
-            loaded = load_nearest(chosen, overrides, stored.config)
-            run = cls(path, loaded.config, warnings=loaded.warnings)
-            run.round, run.evolved = stored.round, stored.evolved
-            new = run.config.flat()
-            run.changes = {key: old for key, old in stored.config.flat().items() if old != new[key]}
+            chosen = DEFAULT_PRESET if source is None else source
+            preset = chosen if isinstance(chosen, str) and chosen in preset_names() else ""
+            run = cls(path, preset=preset, **load(chosen, overrides)._asdict())
         for key, code in run.config.code().items():
-            named = source is not None or key in (overrides or {})
+            named = source is not None or key in overrides
             if named or (stored is not None and trust.is_granted(stored.config.code()[key])):
                 trust.grant(code)
-        return run
+        if stored is None:
+            return run
+        if source is not None and run.preset and stored._is_of(run.preset):
+            return cls.read(path, None, overrides)._in_place_of(run)
+        changes = stored.config.differences(run.config)
+        return replace(run, round=stored.round, evolved=stored.evolved, changes=changes)
+
+    def _is_of(self, preset: str) -> bool:
+        return began_with(preset, self.config) if self.preset is None else self.preset == preset
+
+    def _in_place_of(self, fresh: "RunFolder") -> "RunFolder":
+        """The command that began a run resumes it, however its preset has been tuned since."""
+        self.preset = fresh.preset
+        if own := self.config.differences(fresh.config):
+            kept = ", ".join(f"{key} = {value!r}" for key, value in own.items())
+            self.warnings += (f"{self.path} keeps its own settings, not {self.preset}'s: {kept}",)
+        return self
 
     def check_changes(self) -> None:
         for name, keys in _BAKED_IN.items():
@@ -145,6 +160,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "round": self.round,
             "evolved": self.evolved,
+            "preset": self.preset,
             "config": self.config.model_dump(mode="json"),
         }
         write_bytes(self.path / RUN_FILE, (json.dumps(content, indent=2) + "\n").encode())
@@ -256,7 +272,8 @@ def _read_run_file(folder: Path) -> RunFolder | None:
         if content["format_version"] > FORMAT_VERSION:
             raise WorldModelsError("it has a newer format: upgrade worldmodels to read it.")
         round_ = max(int(content["round"]), 1)
-        return RunFolder(folder, validate(content["config"]), round_, bool(content["evolved"]))
+        config = validate(content["config"])
+        return RunFolder(folder, config, round_, bool(content["evolved"]), content.get("preset"))
     except WorldModelsError as error:
         raise WorldModelsError(f"Cannot use {path}: {error}") from error
     except (OSError, ValueError, KeyError, TypeError) as error:
