@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from worldmodels.agents.mind import Mind
-from worldmodels.envs.car_frames import clean_frame
+from worldmodels.envs.car_racing.frames import clean_frame
 from worldmodels.models.patches import to_patches
 from worldmodels.models.vae import VAE
 

@@ -10,10 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, m
 from worldmodels.errors import WorldModelsError
 from worldmodels.views import View
 
-# One pedal in [-1, 1] stands for gas and brake. At rest it gives a little gas, so a car with no
-# skill still moves; the brake stops short of locking the wheels.
-PEDAL_IDLE = 0.2
-PEDAL_BRAKE = 0.8
 CHANNELS = (1, 3, 4)
 
 

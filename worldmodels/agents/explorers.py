@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from worldmodels import seeding
+from worldmodels.envs.car_racing import wander
 from worldmodels.errors import WorldModelsError
-from worldmodels.task import PEDAL_BRAKE, PEDAL_IDLE, ActionSpace
+from worldmodels.task import ActionSpace
 
 
 class RandomAgent:
@@ -62,13 +63,10 @@ class CarRacingAgent(RandomAgent):
 
     def reset(self, seed: int | None = None) -> None:
         super().reset(seed)
-        self._scale = self._rng.uniform(0.15, 0.5)
-        self._noise = seeding.correlated_noise(self._rng, (2,))
+        self._actions = wander(self._rng, scale=self._rng.uniform(0.15, 0.5))
 
     def _draw(self) -> np.ndarray:
-        steer, pedal = self._scale * next(self._noise) + (0, 0.1)
-        action = (steer, pedal + PEDAL_IDLE, min(-pedal - PEDAL_IDLE, PEDAL_BRAKE))
-        return np.clip(action, self._low, self._high)
+        return np.clip(next(self._actions), self._low, self._high)
 
 
 class MoveNPushAgent(RandomAgent):

@@ -1,25 +1,32 @@
-"""What single games need, so that the core need not know them."""
+"""The table of games with needs of their own, so that the core need not know them."""
 
-import torch
-from torch import Tensor
+import re
 
-from worldmodels.errors import WorldModelsError
-from worldmodels.task import PEDAL_BRAKE, PEDAL_IDLE, ActionMap, ActionSpace
+import gymnasium as gym
+
+from worldmodels.envs.adapter import Adapter
+from worldmodels.envs.atari import Atari
+from worldmodels.envs.car_racing import CarRacing, pedal_map
+from worldmodels.envs.doom import Doom
+from worldmodels.task import ActionMap, ActionSpace
+
+ADAPTERS = (CarRacing, Doom, Atari)
+ACTION_MAPS = {"pedal": pedal_map}
+
+
+def named(env_id: str) -> type[Adapter]:
+    return next((kind for kind in ADAPTERS if re.fullmatch(kind.ids, env_id)), Adapter)
+
+
+def around(env: gym.Env) -> type[Adapter]:
+    """By the environment's class, since a user may register or make a game under any name."""
+    homes = [f"{base.__module__}." for base in type(env.unwrapped).__mro__]
+    for kind in ADAPTERS:
+        if any(home.startswith(f"{kind.package}.") for home in homes):
+            return kind
+    return Adapter
 
 
 def action_map(name: str, space: ActionSpace) -> ActionMap | None:
     """What `es_training.action_map` names. "direct" needs none."""
-    if name == "direct":
-        return None
-    if not (space.continuous and space.dim == 3):
-        raise WorldModelsError(
-            f'es_training.action_map = "pedal" needs (steer, gas, brake), not {space}. '
-            'Set it to "direct".'
-        )
-    return ActionMap(2, _pedal)
-
-
-def _pedal(outputs: Tensor) -> Tensor:
-    steer, pedal = outputs.unbind(-1)
-    brake = (-pedal - PEDAL_IDLE).clamp(max=PEDAL_BRAKE)
-    return torch.stack([steer, pedal + PEDAL_IDLE, brake], -1)
+    return None if name == "direct" else ACTION_MAPS[name](space)

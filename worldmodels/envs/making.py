@@ -2,28 +2,25 @@
 
 import importlib
 import os
-import re
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
 from worldmodels.config.schema import General
-from worldmodels.envs.doom import Doom
-from worldmodels.envs.observation import CAR_RACING
-from worldmodels.errors import WorldModelsError, missing_extra
+from worldmodels.envs import adapters
+from worldmodels.envs.adapter import Adapter
+from worldmodels.errors import WorldModelsError
 
 DEFAULT_STEP_LIMIT = 10_000
-DOOM = "Vizdoom"
-_MAYBE_ATARI = re.compile(r"ALE/.*|[A-Z][-\w]+-v[04]")
 
 
-def make_env(general: General, *, fast: bool = False, render: bool = False) -> gym.Env:
-    """The environment, always with a step limit. CarRacing and Doom have a `fast` path."""
-    name, kwargs = general.game_name, dict[str, Any](general.env_kwargs)
+def make_env(general: General, *, fast: bool = False, render: bool = False) -> Adapter:
+    """The environment, always with a step limit. Its adapter may have a `fast` path."""
+    name = general.game_name
+    kwargs = dict[str, Any](general.env_kwargs)
     if not name:
         raise WorldModelsError("This needs a simulator: set general.game_name.")
     if render:
@@ -33,19 +30,11 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> g
     try:
         found = _find(name)
         if isinstance(found, gym.envs.registration.EnvSpec):
-            if (
-                fast
-                and name == CAR_RACING
-                and not (render or general.views)
-                and len(general.state_shape) == 3
-            ):
-                found = replace(found, entry_point=_fast_car_racing, disable_env_checker=True)
-                # Drawing at the final size saves a resize, but a crop counts in stock pixels.
-                direct = general.state_shape[:2] == (64, 64) and not general.crop_range
-                kwargs["side"] = 64 if direct else 96
-            # -1 leaves the limit to the one wrapper below.
-            env = gym.make(found, max_episode_steps=-1, **_without_limit(kwargs))
-            own_limit = kwargs.get("max_episode_steps") or found.max_episode_steps
+            if fast and not (render or general.views) and len(general.state_shape) == 3:
+                found = adapters.named(name).fast_spec(found, general)
+            own_limit = kwargs.pop("max_episode_steps", None) or found.max_episode_steps
+            # -1 leaves the limit to the adapter.
+            env = gym.make(found, max_episode_steps=-1, **kwargs)
         else:
             env = found(**kwargs)
             if not isinstance(env, gym.Env):
@@ -58,11 +47,10 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> g
             f"Cannot make the environment {name!r}: {type(error).__name__}: {error}"
         ) from error
     limit = general.max_episode_steps or own_limit or DEFAULT_STEP_LIMIT
-    if name.startswith(DOOM):
-        whole_decisions = limit % general.action_repeat == 0
-        env = Doom(env, general.action_repeat if fast and whole_decisions else 1)
-        limit //= env.repeat
-    return gym.wrappers.TimeLimit(env, limit)
+    adapter = adapters.around(env)
+    # Under another name, the game may be inside wrappers that need to see every step.
+    repeats = fast and adapter is adapters.named(name) and limit % general.action_repeat == 0
+    return adapter(env, limit, general.action_repeat if repeats else 1)
 
 
 def is_headless() -> bool:
@@ -84,16 +72,6 @@ def register(spec: Any) -> None:
         gym.registry[spec.id] = spec
 
 
-def _without_limit(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
-
-
-def _fast_car_racing(**kwargs: Any) -> gym.Env:
-    from worldmodels.envs.fast_car_racing import FastCarRacing
-
-    return FastCarRacing(**kwargs)
-
-
 def _find(name: str) -> Any:
     """A registered spec, or the callable that "module:factory" names."""
     module_name, _, name = name.rpartition(":")
@@ -104,27 +82,5 @@ def _find(name: str) -> Any:
         if callable(factory := getattr(module, name, None)):
             return factory
     if name not in gym.registry:
-        (_register_doom if name.startswith(DOOM) else _register_atari)(name)
+        adapters.named(name).register(name)
     return gym.spec(name)
-
-
-def _register_doom(name: str) -> None:
-    try:
-        importlib.import_module("vizdoom.gymnasium_wrapper")
-    except ImportError as error:
-        raise missing_extra("doom", name) from error
-
-
-def _register_atari(name: str) -> None:
-    """Atari games appear once ale_py is imported."""
-    try:
-        ale_py = importlib.import_module("ale_py")
-    except ImportError as error:
-        known = {spec.name for spec in gym.registry.values()}
-        if _MAYBE_ATARI.fullmatch(name) and name.rpartition("-")[0] not in known:
-            raise WorldModelsError(
-                f"{name} is not registered. If it is an Atari game, install the atari extra: "
-                'pip install ".[atari]" in the project\'s folder.'
-            ) from error
-    else:
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)

@@ -9,12 +9,11 @@ import cv2
 import numpy as np
 
 from worldmodels.config.crop import parse_crop
-from worldmodels.envs.car_frames import clean_frame
+from worldmodels.envs import adapters
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import CHANNELS, Task, is_image
 from worldmodels.views import pack
 
-CAR_RACING = "CarRacing-v3"
 SPACE_TEXT_LIMIT = 500  # characters of `Task.observation_space`
 FLOAT32_MAX = np.finfo(np.float32).max
 NOT_FINITE = "NaN, infinity or a number too large for float32"
@@ -24,6 +23,7 @@ class Preprocessor:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._crop = parse_crop(task.crop_range)
+        self._clean = adapters.named(task.env_id).clean_frame
 
     def __call__(self, observation: Any) -> np.ndarray:
         """uint8 `[height, width, channels]`, float32 `[length]` or packed views, in a new array."""
@@ -83,9 +83,10 @@ class Preprocessor:
         return self._to_bytes(image[..., :3])
 
     def _image(self, observation: Any) -> np.ndarray:
-        task, image = self._task, self.frame(observation)
-        if task.env_id == CAR_RACING and image.shape[:2] == (96, 96):
-            image = clean_frame(image)
+        task = self._task
+        image = self.frame(observation)
+        if self._clean is not None:
+            image = self._clean(image)
         cropped = image[self._crop]
         if cropped.size == 0 or cropped.shape[2] == 2:
             raise WorldModelsError(

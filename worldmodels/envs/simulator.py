@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from worldmodels.config.schema import General
-from worldmodels.envs.doom import Doom
+from worldmodels.envs.adapter import Adapter
 from worldmodels.envs.making import make_env
 from worldmodels.envs.observation import SPACE_TEXT_LIMIT, Preprocessor, pick
 from worldmodels.episode import Ending
@@ -46,10 +46,7 @@ class Simulator:
             self.task = self.task.model_copy(update={"observation_shape": shape})
         self.on_frame: Callable[[], None] | None = None  # called after each environment step
         self._preprocess = Preprocessor(self.task)
-        inner: Any = self.env.unwrapped
-        self._draw = inner.frame if type(inner).__name__ == "FastCarRacing" else None
-        below = getattr(self.env, "env", None)
-        self._repeat = general.action_repeat // (below.repeat if isinstance(below, Doom) else 1)
+        self._repeat = general.action_repeat // self.env.repeat
         self.ends_blank = False  # the state that came with the ending shows nothing
         self.raw: Any = None  # the environment's latest observation
         self.observation: Any = None  # what the latest state was made from: that, or a drawing
@@ -78,7 +75,7 @@ class Simulator:
         return self._look(observation), total, Ending.of(terminated, truncated)
 
     def _look(self, observation: Any) -> np.ndarray:
-        self.raw = observation if self._draw is None else self._draw()
+        self.raw = self.env.look(observation)
         self.observation = self.env.render() if self.task.rendered else self.raw
         return self._preprocess(self.observation)
 
@@ -136,13 +133,7 @@ def _can_draw(env: gym.Env) -> bool:
     return "rgb_array" in env.metadata.get("render_modes", ())
 
 
-def _steps_per_second(env: gym.Env) -> float:
-    if hasattr(env.unwrapped, "ale"):  # its render_fps ignores the frames that it skips
-        return 60 / float(np.mean(getattr(env.unwrapped, "_frameskip", 1)))
-    return env.metadata.get("render_fps") or 30
-
-
-def _describe(general: General, env: gym.Env) -> Task:
+def _describe(general: General, env: Adapter) -> Task:
     space, key = env.observation_space, general.observation_key
     keys = [name for name, _ in leaves(space) if name]
     views = tuple(_view(name, dict(leaves(space))) for name in general.views)
@@ -177,7 +168,7 @@ def _describe(general: General, env: gym.Env) -> Task:
         env_kwargs=general.env_kwargs,
         action_space=ActionSpace.of(env.action_space),
         action_repeat=general.action_repeat,
-        steps_per_second=_steps_per_second(env),
+        steps_per_second=env.steps_per_second(),
         observation_space=" ".join(str(space).split())[:SPACE_TEXT_LIMIT],
         observation_shape=None if rendered or views else _raw_shape(space, key),
         state_shape=shape,

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
-from worldmodels.envs.observation import CAR_RACING
+from worldmodels.envs import adapters
 from worldmodels.errors import WorldModelsError
-from worldmodels.task import PEDAL_BRAKE, ActionSpace
+from worldmodels.task import ActionSpace
 
 IDLE = "idle"
 Table = Mapping[str, Sequence[float]]
@@ -45,11 +45,11 @@ def _at_rest(space: ActionSpace) -> np.ndarray:
 
 
 def _usual_keys(space: ActionSpace, env_id: str) -> Table:
-    if env_id == CAR_RACING and space.dim == 3:
-        pedals: Table = {"up": [0, 1, 0], "down": [0, 0, PEDAL_BRAKE]}
-        return {IDLE: [0, 0, 0], "left": [-1, 0, 0], "right": [1, 0, 0], **pedals}
     rest, (low, high) = _at_rest(space), space.bounds
     table = {IDLE: rest.tolist()}
+    own = adapters.named(env_id).keys
+    if own and all(len(action) == space.dim for action in own.values()):
+        return {**table, **own}
     if space.kind == "discrete":
         return table | {str(digit): [low[0] + digit] for digit in range(min(space.choices[0], 10))}
     ends = np.where(np.isfinite([low, high]), [low, high], [rest - 1, rest + 1])

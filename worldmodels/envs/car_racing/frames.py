@@ -6,6 +6,8 @@ import numpy as np
 
 
 def clean_frame(frame: np.ndarray) -> np.ndarray:
+    if frame.shape[:2] != (96, 96):
+        return frame
     cleaned = _brightening()[frame]
     # The score is painted into this corner, and an agent could read its reward there.
     cleaned[84:, :12] = 0

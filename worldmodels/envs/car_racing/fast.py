@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.box2d.car_racing import CarRacing
 
-from worldmodels.envs.car_frames import dimming
-from worldmodels.envs.car_physics import Contacts, Tyres
-from worldmodels.envs.car_renderer import CarRenderer
+from worldmodels.envs.car_racing.frames import dimming
+from worldmodels.envs.car_racing.physics import Contacts, Tyres
+from worldmodels.envs.car_racing.renderer import CarRenderer
 
 
 class FastCarRacing(CarRacing):
