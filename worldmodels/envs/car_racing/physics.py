@@ -10,7 +10,8 @@ from typing import Any
 from Box2D import b2ContactListener, b2Filter, b2Vec2
 from gymnasium.envs.box2d import car_dynamics as stock
 
-ROAD_GRIP, GRASS_GRIP = stock.FRICTION_LIMIT, stock.FRICTION_LIMIT * 0.6
+ROAD_GRIP = stock.FRICTION_LIMIT
+GRASS_GRIP = stock.FRICTION_LIMIT * 0.6
 STIFFNESS = 205000 * stock.SIZE * stock.SIZE
 INERTIA = stock.WHEEL_MOMENT_OF_INERTIA
 RADIUS = stock.WHEEL_R * stock.SIZE
@@ -23,7 +24,10 @@ class Tyres:
     def __init__(self, car: Any) -> None:
         self._wheels = [(w, w.joint, index < 2) for index, w in enumerate(car.wheels)]
         self._steering = self._throttle = self._braking = 0.0
-        car.steer, car.gas, car.brake, car.step = self.steer, self.gas, self.brake, self.step
+        car.steer = self.steer
+        car.gas = self.gas
+        car.brake = self.brake
+        car.step = self.step
 
     def steer(self, angle: float) -> None:
         self._steering = float(angle)
@@ -35,7 +39,8 @@ class Tyres:
         self._braking = float(strength)
 
     def step(self, dt: float) -> None:
-        drive, braking = dt * stock.ENGINE_POWER * self._throttle / INERTIA, self._braking
+        drive = dt * stock.ENGINE_POWER * self._throttle / INERTIA
+        braking = self._braking
         for wheel, joint, front in self._wheels:
             turn = (self._steering if front else 0.0) - joint.angle
             joint.motorSpeed = max(-3.0, min(50.0 * turn, 3.0))
@@ -48,14 +53,19 @@ class Tyres:
             elif braking > 0:
                 spin -= copysign(min(15 * braking, abs(spin)), spin)
 
-            axle, velocity = wheel.GetWorldVector(AXLE), wheel.linearVelocity
-            cos, sin, vx, vy = axle.x, axle.y, velocity.x, velocity.y
+            axle = wheel.GetWorldVector(AXLE)
+            velocity = wheel.linearVelocity
+            cos = axle.x
+            sin = axle.y
+            vx = velocity.x
+            vy = velocity.y
             along = (spin * RADIUS - (cos * vy - sin * vx)) * STIFFNESS
             across = -(cos * vx + sin * vy) * STIFFNESS
             demand = sqrt(along * along + across * across)
             grip = ROAD_GRIP if wheel.tiles else GRASS_GRIP
             if demand > grip:
-                along, across = along / demand * grip, across / demand * grip
+                along = along / demand * grip
+                across = across / demand * grip
             wheel.omega = spin - dt * along * RADIUS / INERTIA
             wheel.ApplyForceToCenter((across * cos - along * sin, across * sin + along * cos), True)
 
@@ -71,7 +81,8 @@ class Contacts(b2ContactListener):
             fixture.filterData = b2Filter(maskBits=0)
 
     def BeginContact(self, contact: Any) -> None:
-        env, (tile, wheel) = self._env, _tile_and_wheel(contact)
+        env = self._env
+        (tile, wheel) = _tile_and_wheel(contact)
         wheel.tiles.add(tile)
         if not tile.road_visited:
             tile.road_visited = True
@@ -87,5 +98,6 @@ class Contacts(b2ContactListener):
 
 
 def _tile_and_wheel(contact: Any) -> tuple[Any, Any]:
-    first, second = contact.fixtureA.body.userData, contact.fixtureB.body.userData
+    first = contact.fixtureA.body.userData
+    second = contact.fixtureB.body.userData
     return (first, second) if hasattr(first, "idx") else (second, first)

@@ -33,7 +33,8 @@ class CarRenderer:
 
     def paint_track(self, env: Any) -> None:
         """Paint the grass, then the road, patch by patch at a finer scale for smooth edges."""
-        square, size = self._square, 2 * self._square
+        square = self._square
+        size = 2 * self._square
         grass = np.empty((size, size, 3), np.uint8)
         grass[:] = env.bg_color
         grass[:square, :square] = env.grass_color
@@ -69,15 +70,22 @@ class CarRenderer:
     def _ground(self, hull: Any, zoom: float) -> np.ndarray:
         # While the camera is far away one pixel spans many texels, so sample more finely.
         halvings = min(2, round(math.log2(FULL_ZOOM / zoom)))
-        side, rows = self._side << halvings, self._view_rows << halvings
+        side = self._side << halvings
+        rows = self._view_rows << halvings
         across = self._density * stock.WINDOW_W / (zoom * side)
         down = self._density * stock.WINDOW_H / (zoom * side)
-        angle, position = hull.angle, hull.position
-        cos, sin = math.cos(angle), math.sin(angle)
+        angle = hull.angle
+        position = hull.position
+        cos = math.cos(angle)
+        sin = math.sin(angle)
         x = (position.x + stock.PLAYFIELD) * self._density - 0.5
         y = (position.y + stock.PLAYFIELD) * self._density - 0.5
-        u, v = side * 0.5 - 0.5, side * 0.75 - 0.5  # where the car is in the frame
-        a, b, c, d = cos * across, sin * down, sin * across, -cos * down
+        u = side * 0.5 - 0.5  # where the car is in the frame
+        v = side * 0.75 - 0.5
+        a = cos * across
+        b = sin * down
+        c = sin * across
+        d = -cos * down
         to_texture = np.array([[a, b, x - a * u - b * v], [c, d, y - c * u - d * v]])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         view = cv2.warpAffine(self._texture, to_texture, (side, rows), flags=flags)
@@ -87,8 +95,10 @@ class CarRenderer:
 
     def _dashboard(self, car: Any, mirrored: bool) -> np.ndarray:
         """Speed, the four wheels' speeds, steering angle and turn rate."""
-        side, hull = self._side, car.hull
-        sign, wheels = -1 if mirrored else 1, [car.wheels[k ^ mirrored] for k in range(4)]
+        side = self._side
+        hull = car.hull
+        sign = -1 if mirrored else 1
+        wheels = [car.wheels[k] for k in ((1, 0, 3, 2) if mirrored else range(4))]
         speed = int(780 - 0.4 * hull.linearVelocity.length)
         steering = int(500 - 250 * sign * car.wheels[0].joint.angle)
         turning = int(750 - 20 * sign * hull.angularVelocity)
@@ -120,7 +130,8 @@ def _gauge(
     size = stock.STATE_W
 
     def covered(ends: tuple[int, int], window: int) -> np.ndarray:
-        low, high = min(ends) * size / window, (max(ends) + 1) * size / window
+        low = min(ends) * size / window
+        high = (max(ends) + 1) * size / window
         pixels = np.arange(size)
         return (np.minimum(high, pixels + 1) - np.maximum(low, pixels)).clip(0)
 
@@ -136,12 +147,14 @@ def _car_sprite(side: int, zoom: float) -> tuple[tuple[slice, slice], np.ndarray
     hull = (dynamics.HULL_POLY1, dynamics.HULL_POLY2, dynamics.HULL_POLY3, dynamics.HULL_POLY4)
     parts = [(wheel + place, (0, 0, 0, 255)) for place in dynamics.WHEELPOS]
     parts += [(np.array(polygon), (204, 0, 0, 255)) for polygon in hull]
-    reach, fine = side // 16, 12
+    reach = side // 16
+    fine = 12
     canvas = np.zeros((2 * reach * fine,) * 2 + (4,), np.uint8)
     for polygon, colour in parts:
         points = polygon * dynamics.SIZE * zoom * side / WINDOW * (1, -1) + reach
         cv2.fillConvexPoly(canvas, _fixed_point(points * fine), colour, cv2.LINE_8, SHIFT)
     sprite = cv2.resize(canvas, (2 * reach,) * 2, interpolation=cv2.INTER_AREA).astype(np.float32)
-    row, column = side * 3 // 4, side // 2
+    row = side * 3 // 4
+    column = side // 2
     box = slice(row - reach, row + reach), slice(column - reach, column + reach)
     return box, sprite[..., :3] + 0.5, (1 - sprite[..., 3:] / 255).repeat(3, -1)
