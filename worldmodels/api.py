@@ -14,13 +14,15 @@ from worldmodels import pipeline
 from worldmodels.agents.agent import Agent
 from worldmodels.config.arguments import checked
 from worldmodels.config.loading import ConfigSource
+from worldmodels.config.roles import Affects
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.muzero.reanalysis import reanalyse_file
 from worldmodels.progress import log, reporting
 from worldmodels.reporting.learner import write_learner_report
+from worldmodels.runs.changes import check_remaining_work
 from worldmodels.runs.folder import RunFolder, require
 from worldmodels.runs.lookup import find_agent, find_player
-from worldmodels.runs.open import Options, opened, refuse_unused, run_or_pretrained
+from worldmodels.runs.open import Options, opened, run_or_pretrained
 from worldmodels.runs.trained import WorldModel
 from worldmodels.seeding import unseen_seeds
 from worldmodels.stages import export
@@ -57,16 +59,8 @@ def run(
     **options: Unpack[Options],
 ) -> dict[str, Any]:
     """Every stage, every round. Returns `run_dir` and the figures of the closing evaluation."""
-
-    def check(folder: RunFolder) -> None:
-        if ingest is not None and _is_world_model(folder):
-            raise WorldModelsError("Only C51, MuZero and AlphaZero take episodes from a pipe.")
-        (pipeline if _is_world_model(folder) else learners).check_changes(folder)
-
-    with opened(config, run_dir, options, check=check) as folder:
-        if _is_world_model(folder):
-            return pipeline.run_rounds(folder)
-        return pipeline.run_learner(folder, _path(ingest))
+    with opened(config, run_dir, options, check=check_remaining_work) as folder:
+        return pipeline.run(folder, _path(ingest))
 
 
 @checked
@@ -85,9 +79,7 @@ def record(
     if pipe is not None:
         if output is not None:
             raise WorldModelsError("Episodes go to a recording or to a pipe, not both.")
-        with opened(config, run_dir, options, writes=False) as folder:
-            used = "general.", "recording.", "learning.episodes"
-            refuse_unused(folder, options, "a producer", *used)
+        with opened(config, run_dir, options, only=Affects.PRODUCER) as folder:
             return produce(folder, Path(pipe).expanduser(), episodes, agent)
     with opened(config, run_dir, options, writes=output is None or run_dir is not None) as folder:
         return record_stage(folder, _path(output), episodes, agent)
@@ -207,8 +199,7 @@ def reanalyse(
     replace their policies, values and priorities. With no run named, it is the recording's own."""
     path = Path(recording).expanduser()
     run_dir = path.parent if config is None and run_dir is None else run_dir
-    with opened(config, run_dir, options, writes=False) as folder:
-        refuse_unused(folder, options, "reanalysis", "search.", "replay.n_step", "replay.discount")
+    with opened(config, run_dir, options, only=Affects.REANALYSIS) as folder:
         return reanalyse_file(folder, path, episodes)
 
 
@@ -223,8 +214,7 @@ def play_game(
     """Play a board game against the run's best agent, in the terminal. Returns the person's reward,
     or None if they quit."""
     config, run_dir = learners.by_default("alphazero", config, run_dir)
-    with opened(config, run_dir, options, writes=False) as folder:
-        refuse_unused(folder, options, "a game", "search.")
+    with opened(config, run_dir, options, only=Affects.GAME) as folder:
         agent = learners.with_search(folder, folder.best_agent(), options)
         return play_game_stage(agent, second=second)
 
@@ -249,8 +239,7 @@ def evaluate(
     """
     first_seed = _first_seed(options)
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
-    with opened(config, run_dir, options, writes=False) as folder:
-        refuse_unused(folder, options, "an evaluation", "general.", "run.eval_kwargs", "search.")
+    with opened(config, run_dir, options, only=Affects.SCORE) as folder:
         if agent is None:
             player: Any = folder.latest_agent() if latest else folder.best_agent()
         elif latest:
@@ -288,10 +277,8 @@ def dream(
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
     if options.get("cluster") is None:
         options["workers"] = options.get("workers") or 1
-    with opened(config, run_dir, options, writes=False) as folder:
-        used = ["general.", "rnn_training.temperature", "es_training.sampling"]
-        used += ["play."] if play else ["es_training.warm_up"]
-        refuse_unused(folder, options, "a dream", *used)
+    work = Affects.PLAYED_DREAM if play else Affects.DREAM
+    with opened(config, run_dir, options, only=work) as folder:
         model = WorldModel(folder, latest=latest)
         if not play:
             target = _path(output) or (Path() if pretrained else folder.path) / "dream.gif"
@@ -311,8 +298,7 @@ def report(
     **options: Unpack[Options],
 ) -> Path:
     """Write one HTML page on how the run went, and on what to try next."""
-    with opened(config, run_dir, options, writes=False) as folder:
-        refuse_unused(folder, options, "a report", "general.game_name")
+    with opened(config, run_dir, options, only=Affects.REPORT) as folder:
         if config is not None and folder.changes:
             folder = replace(folder, config=RunFolder.read(folder.path, None).config)
             log.warning(f"The report shows the config that {folder.path} has stored.")

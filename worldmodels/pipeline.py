@@ -20,7 +20,7 @@ from worldmodels.stages.evaluate import evaluate
 from worldmodels.stages.finish import finish
 from worldmodels.stages.record import record
 from worldmodels.stages.train_es import train_es
-from worldmodels.stages.train_learner import train_opened
+from worldmodels.stages.train_learner import train_learner
 from worldmodels.stages.train_mem import train_mem
 from worldmodels.stages.train_vae import train_vae
 from worldmodels.stages.write_report import write_report
@@ -29,26 +29,27 @@ from worldmodels.store.recording import Recording
 from worldmodels.store.writer import settle
 
 
-def check_changes(run: RunFolder) -> None:
-    """Refuse a change that no remaining work would apply."""
-    rounds = run.config.run.rounds
-    if run.config.finish.epochs and not run.config.general.game_name:
-        raise WorldModelsError("A finish needs a simulator: set finish.epochs = 0.")
-    check_eval_env(run)
-    if rounds < run.round and "run.rounds" in run.changes:
-        raise run.refusal("run.rounds", f"this run has reached round {run.round}")
-    if "general.seed" in run.changes and run.rollouts.exists():
-        raise run.refusal("general.seed", "this run has begun")
-    for key in run.changes:
-        if _finished(run) and not key.startswith(("run.", "play.", "finish.")):
-            raise run.refusal(key, "this run is finished", ", raise run.rounds")
+def run(folder: RunFolder, pipe: Path | None) -> dict[str, Any]:
+    """Train, then close with the learning curve, an evaluation and the report."""
+    config = folder.config
+    if config.run.learner != "world_model":
+        with folder.timing(f"train_{config.run.learner}"):
+            train_learner(folder, (), pipe)
+        curve, report = learner_curve(folder), write_learner_report
+    elif pipe is not None:
+        raise WorldModelsError("Only C51, MuZero and AlphaZero take episodes from a pipe.")
+    else:
+        _run_rounds(folder)
+        curve, report = learning_curve(folder.logs.rows("rounds"), config), write_report
+    save_figure(folder.path / "learning_curve.png", curve)
+    return _conclude(folder, report)
 
 
 def _check_actions(run: RunFolder) -> None:
     """Settings that do not suit the action space should not wait until V and M are trained."""
     settings = run.config.es_training
     by_plans = settings.plans and settings.world == "dream"
-    if _finished(run) or not (by_plans or settings.action_map != "direct"):
+    if run.finished or not (by_plans or settings.action_map != "direct"):
         return
     if run.config.general.game_name:
         space = task_of(run.env).action_space
@@ -63,11 +64,14 @@ def _check_actions(run: RunFolder) -> None:
         )
 
 
-def run_rounds(run: RunFolder) -> dict[str, Any]:
+def _run_rounds(run: RunFolder) -> None:
     """Each stage skips what it has done already, so the same call resumes."""
     config = run.config
+    if config.finish.epochs and not config.general.game_name:
+        raise WorldModelsError("A finish needs a simulator: set finish.epochs = 0.")
+    check_eval_env(run)
     _check_actions(run)
-    while not _finished(run):
+    while not run.finished:
         log.info(f"--- Round {run.round + run.evolved} of {config.run.rounds}")
         if config.general.game_name:
             with run.timing("record"):
@@ -82,20 +86,8 @@ def run_rounds(run: RunFolder) -> dict[str, Any]:
         with run.timing("finish"):
             finish(run)
 
-    curve = learning_curve(run.logs.rows("rounds"), config)
-    save_figure(run.path / "learning_curve.png", curve)
-    return conclude(run, write_report)
 
-
-def run_learner(folder: RunFolder, pipe: Path | None) -> dict[str, Any]:
-    with folder.timing(f"train_{folder.config.run.learner}"):
-        train_opened(folder, (), pipe)
-    save_figure(folder.path / "learning_curve.png", learner_curve(folder))
-    return conclude(folder, write_learner_report)
-
-
-def conclude(run: RunFolder, report: Callable[[RunFolder], Path]) -> dict[str, Any]:
-    """The closing evaluation and the report."""
+def _conclude(run: RunFolder, report: Callable[[RunFolder], Path]) -> dict[str, Any]:
     config = run.config
     result: dict[str, Any] = {"run_dir": str(run.path)}
     if config.general.game_name and config.run.eval_episodes:
@@ -110,7 +102,3 @@ def conclude(run: RunFolder, report: Callable[[RunFolder], Path]) -> dict[str, A
         with run.timing("report"):
             result["report"] = str(report(run))
     return result
-
-
-def _finished(run: RunFolder) -> bool:
-    return run.evolved and run.round >= run.config.run.rounds

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from tests.toy import same_contents
 from worldmodels import load_config
-from worldmodels.learners import session
 from worldmodels.runs.folder import RunFolder
 
 SMALL = {"learning.hidden": [16], "learning.channels": 4, "learning.batch_size": 16}
@@ -19,7 +18,7 @@ def shrunk(source, **changes):
 
 
 def same_learner(first, second):
-    states = [session.load_state(RunFolder.read(Path(f), None)) for f in (first, second)]
+    states = [RunFolder.read(Path(f), None).learning_state for f in (first, second)]
     logs = [
         [Path(f, "logs", n).read_text() for n in ("games.csv", "learning.csv")]
         for f in (first, second)

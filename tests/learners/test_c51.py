@@ -14,7 +14,6 @@ from worldmodels import WorldModelsError
 from worldmodels.agents.jobs import task_of
 from worldmodels.agents.players import load_player
 from worldmodels.agents.rollout import PolicyOptions
-from worldmodels.learners import session
 from worldmodels.learners.c51.learner import Implementation
 from worldmodels.replay.samples import Transitions
 from worldmodels.runs.folder import RunFolder
@@ -49,8 +48,12 @@ def test_clipped_rewards_are_learned_from_and_real_ones_are_recorded():
 def test_a_batch_is_weighted_sets_priorities_and_the_target_follows_by_period():
     changes = {"learning__batch_size": 4, "learning__standardise": False, "c51__target_period": 3}
     run = RunFolder(Path("run"), small(replay__sampling="priority", **changes))
-    learner, rng, updates = Implementation(run, task_of(run.env), None), np.random.default_rng, []
-    learner.build()
+    learner, rng, updates = (
+        Implementation(run.config, task_of(run.env), run.compute),
+        np.random.default_rng,
+        [],
+    )
+    learner.build(None)
     states = rng(0).normal(size=(2, 4, 1, 4)).astype("f")
     parts = states[0], np.zeros((4, 1), int), np.ones(4, "f"), np.ones(4, "f"), states[1]
 
@@ -161,7 +164,8 @@ def test_a_world_models_features_are_the_same_in_play_and_in_training(finished):
     shutil.rmtree(finished)
     worldmodels.train_c51(None, "run", overrides={"learning.frames": 150}, **QUICK)
     run = RunFolder.read(Path("run"), None)
-    learner = Implementation(run, task_of(run.env), session.load_state(run))
+    learner = Implementation(run.config, task_of(run.env), run.compute)
+    learner.build(run.learning_state)
     with Recording(run.rollouts) as file:
         episode = file.episode(0)
     player = load_player(run.best_agent())

@@ -18,7 +18,6 @@ from worldmodels.agents.players import load_player
 from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.envs.games import GAME, Game
 from worldmodels.envs.observation import Preprocessor
-from worldmodels.learners import session
 from worldmodels.learners.acting import ActionSetPolicy
 from worldmodels.learners.alphazero.learner import Implementation as AlphaZero
 from worldmodels.learners.learner import Learner
@@ -135,13 +134,18 @@ class Bench:
 
     def __init__(self, **changes):
         self.run = RunFolder(Path("run"), shrunk("tictactoe-muzero", **changes))
-        self.learner = Implementation(self.run, task_of(self.run.env), None)
+        self.learner = Implementation(self.run.config, task_of(self.run.env), self.run.compute)
         torch.manual_seed(0)
-        self.learner.build()
+        self.learner.build(None)
         self.model = self.learner.networks["online"]
         for layer in self.model.heads, self.model.reward, self.model.passes:
             layer.reset_parameters()
-        options = {"alpha": 1, "views": self.learner.views, "past_actions": True, "discount": 1}
+        options = {
+            "alpha": 1,
+            "views": self.learner.task.views,
+            "past_actions": True,
+            "discount": 1,
+        }
         self.buffer = TrainingBuffer(1000, n_step=9, **options)
         self.buffer.load(FIXTURES / "v2" / "muzero" / "rollouts.h5")
 
@@ -320,7 +324,7 @@ def test_reanalysing_a_stored_run_from_the_command_line_and_carrying_on():
     assert worldmodels.info("run/rollouts.h5")["warnings"] == []
 
     worldmodels.train_muzero(None, "run", overrides={"learning.frames": 250}, **QUICK)
-    saved = session.load_state(RunFolder.read(Path("run"), None))
+    saved = RunFolder.read(Path("run"), None).learning_state
     values = saved.arrays["buffer.0.value"][: len(after[0])]
     np.testing.assert_array_equal(values, after[0].per_step["value"])
     assert column(read_rows(Path("run/logs/learning.csv")), "batches")[-1] > version
@@ -345,7 +349,7 @@ def test_alphazero_imitates_games_that_nobody_searched():
 
     run = RunFolder.read(Path("run"), None)
     game = next(episode for episode in episodes_of(path) if episode.score == -1)
-    values = AlphaZero(run, task_of(run.env), None).prepare(game).per_step["value"]
+    values = AlphaZero(run.config, task_of(run.env), run.compute).prepare(game).per_step["value"]
     assert values.tolist() == [-1, 1] * (len(game) // 2)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from worldmodels.config.roles import Ignored
+from worldmodels.config.roles import Affects, Ignored, Shapes
 from worldmodels.config.section import (
     LISTED,
     NUMBER,
@@ -27,10 +27,10 @@ _BINS = Ignored('muzero.heads is "scalar"', lambda own: own.heads == "scalar")
 
 
 class Replay(Section):
-    capacity: Annotated[int, Field(ge=1, le=100_000_000), NUMBER] = 100_000
-    stack: Annotated[int, Field(ge=1, le=128), NUMBER] = 1
-    n_step: Size = 1
-    discount: Share = 0.99
+    capacity: Annotated[int, Field(ge=1, le=100_000_000), NUMBER, Affects.BUFFER] = 100_000
+    stack: Annotated[int, Field(ge=1, le=128), NUMBER, Shapes(), Affects.BUFFER] = 1
+    n_step: Annotated[Size, Affects.BUFFER | Affects.REANALYSIS] = 1
+    discount: Annotated[Share, Affects.BUFFER | Affects.REANALYSIS] = 0.99
     sampling: Literal["step", "episode", "priority"] = "step"
     equal_levels: bool = False
     alpha: Annotated[float, Field(gt=0, le=4), NUMBER, _PRIORITIES] = 0.6
@@ -44,33 +44,37 @@ class Learning(Section):
 
     frames: Count | None = 100_000
     games: Count | None = None
-    episodes: Count = 8
-    episodes_per_job: Size = 8
+    episodes: Annotated[Count, Affects.PRODUCER] = 8
+    episodes_per_job: Annotated[Size, Affects.PRODUCER] = 8
     batch_size: Size = 64
     replay_ratio: Rate = 8.0
     learning_rate: Rate = 1e-3
     rate_decay: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
     rate_floor: Share = 0.1
     weight_decay: Amount = 0.0
-    hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=8)] = (128, 128)
-    channels: Annotated[int, Field(ge=1, le=256), NUMBER] = 16
-    board_window: Annotated[int, Field(ge=0, le=7), NUMBER] = 0
+    hidden: Annotated[tuple[Width, ...], Field(min_length=1, max_length=8), Shapes()] = (128, 128)
+    channels: Annotated[int, Field(ge=1, le=256), NUMBER, Shapes()] = 16
+    board_window: Annotated[int, Field(ge=0, le=7), NUMBER, Shapes(optional=True)] = 0
     standardise: bool = False
     validate_every: Size = 2000
     validation_episodes: Count = 16
     threads: Annotated[int, Field(ge=0, le=1024), NUMBER] = 1
 
+    def limit_reached(self, games: int, frames: int) -> bool:
+        limits = (games, self.games), (frames, self.frames)
+        return any(limit is not None and count >= limit for count, limit in limits)
+
 
 class C51(Section):
-    atoms: Annotated[int, Field(ge=2, le=1000), NUMBER] = 51
-    support: tuple[Real, Real] = (-10.0, 10.0)
-    noise: Literal["factorised", "independent"] = "factorised"
-    noise_scale: Amount = 0.5
+    atoms: Annotated[int, Field(ge=2, le=1000), NUMBER, Shapes()] = 51
+    support: Annotated[tuple[Real, Real], Shapes()] = (-10.0, 10.0)
+    noise: Annotated[Literal["factorised", "independent"], Shapes()] = "factorised"
+    noise_scale: Annotated[Amount, Shapes()] = 0.5
     target_period: Size = 200
     double: bool = True
     reward_clip: tuple[Real, Real] | None = None
-    world_model: str = ""
-    actions: tuple[Annotated[tuple[Real, ...], LISTED], ...] = ()
+    world_model: Annotated[str, Affects.LEARNER_START] = ""
+    actions: Annotated[tuple[Annotated[tuple[Real, ...], LISTED], ...], Affects.LEARNER_START] = ()
 
     _rises = field_validator("support", "reward_clip")(ordered)
 
@@ -88,10 +92,10 @@ class Search(Section):
 
 class MuZero(Section):
     unroll: Annotated[int, Field(ge=1, le=100), NUMBER] = 5
-    heads: Literal["categorical", "scalar"] = "categorical"
-    reach: Annotated[int, Field(ge=1, le=1000), NUMBER, _BINS] = 20
-    action_planes: bool = True
-    value_prefix: bool = False
+    heads: Annotated[Literal["categorical", "scalar"], Shapes()] = "categorical"
+    reach: Annotated[int, Field(ge=1, le=1000), NUMBER, Shapes(), _BINS] = 20
+    action_planes: Annotated[bool, Shapes()] = True
+    value_prefix: Annotated[bool, Shapes()] = False
     value_weight: Amount = 0.5
     reward_weight: Amount = 1.0
     consistency: Amount = 1.0

@@ -7,7 +7,7 @@ from pydantic.fields import FieldInfo
 
 from worldmodels.config.crop import parse_crop
 from worldmodels.config.replay_sections import C51, Learning, MuZero, Replay, Search
-from worldmodels.config.roles import INCIDENTAL, Ignored, Shapes
+from worldmodels.config.roles import INCIDENTAL, Affects, Ignored, Recorded, Shapes
 from worldmodels.config.section import (
     LISTED,
     NUMBER,
@@ -27,6 +27,7 @@ from worldmodels.config.section import (
 )
 from worldmodels.config.trust import Code
 
+File = Annotated[Path, INCIDENTAL, Affects.ANY_COMMAND]
 _DREAMS = Ignored('es_training.world is "real"', lambda es: es.world == "real")
 _WHOLE_DREAMS = Ignored("es_training.plans is set", lambda es: es.world == "dream" and es.plans)
 _CAPPED = Ignored("es_training.reward_cap is not set", lambda es: es.reward_cap is None)
@@ -44,27 +45,28 @@ def at_round(values: tuple[T, ...], round_: int) -> T:
 class _Part(Section):
     """The section of V, M or C, which may be a class of the user's."""
 
-    kind: Annotated[str, Shapes(optional=True)] = ""
-    kind_kwargs: Annotated[dict[str, JsonValue], Shapes(optional=True)] = Field(
-        default_factory=dict
+    # Naming it again is how any command is told to trust it.
+    kind: Annotated[str, Shapes(optional=True), Affects.ANY_COMMAND] = ""
+    kind_kwargs: Annotated[dict[str, JsonValue], Shapes(optional=True), Affects.ANY_COMMAND] = (
+        Field(default_factory=dict)
     )
 
 
 class General(Section):
-    game_name: str = "CarRacing-v3"
-    env_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
-    state_shape: tuple[Width, ...] = (64, 64, 3)
-    crop_range: str = ""
-    observation_key: Entry = ""
+    game_name: Annotated[str, Recorded("env_id"), Affects.REPORT] = "CarRacing-v3"
+    env_kwargs: Annotated[dict[str, JsonValue], Recorded()] = Field(default_factory=dict)
+    state_shape: Annotated[tuple[Width, ...], Recorded()] = (64, 64, 3)
+    crop_range: Annotated[str, Recorded()] = ""
+    observation_key: Annotated[Entry, Recorded()] = ""
     views: Annotated[tuple[Entry, ...], LISTED] = ()
-    levels: Annotated[int, Field(ge=1, le=1000), NUMBER] = 1
-    render: bool = False
-    action_repeat: Size = 1
+    levels: Annotated[int, Field(ge=1, le=1000), NUMBER, Affects.LEARNER_START] = 1
+    render: Annotated[bool, Recorded("rendered")] = False
+    action_repeat: Annotated[Size, Recorded()] = 1
     max_episode_steps: Size | None = None
-    step_timeout: Annotated[Amount, INCIDENTAL] = 300.0
+    step_timeout: Annotated[Amount, INCIDENTAL, Affects.ANY_COMMAND | Affects.CLOSING] = 300.0
     generating_agent: str = "random"
     fast: bool = True
-    seed: Count = 0
+    seed: Annotated[Count, Affects.START] = 0
 
     @field_validator("crop_range", mode="before")
     @classmethod
@@ -109,7 +111,7 @@ class Training(_Part):
     steps_per_epoch: Size | None = None
     learning_rate: Rate = 1e-3
     patience: Annotated[Size, INCIDENTAL] = 5
-    validation_fraction: Annotated[float, Field(gt=0, le=0.5), NUMBER] = 0.1
+    validation_fraction: Annotated[float, Field(gt=0, le=0.5), NUMBER, Affects.SPLIT] = 0.1
     threads: Annotated[int, Field(ge=0, le=1024), NUMBER, INCIDENTAL] = 0
     pictures: Annotated[bool, INCIDENTAL] = True
     logs_dir: Annotated[Path, INCIDENTAL] = "logs"
@@ -124,7 +126,7 @@ class VaeTraining(Training):
     kl_weight: Amount = 0.2
     kl_tolerance: Amount = 0.0
     highlight_weight: Amount = 0.0
-    ckpt_path: Annotated[Path, INCIDENTAL] = "vae.safetensors"
+    ckpt_path: File = "vae.safetensors"
 
 
 class RnnTraining(Training):
@@ -138,7 +140,7 @@ class RnnTraining(Training):
         tuple[Width, ...], Field(max_length=8), LISTED, Shapes(optional=True)
     ] = ()
     n_gaussians: Annotated[int, Field(ge=0, le=100), NUMBER, Shapes()] = 5
-    temperature: Annotated[Amount, INCIDENTAL] = 1.0
+    temperature: Annotated[Amount, INCIDENTAL, Affects.DREAMS] = 1.0
     latent_noise: Amount = 1.0
     reward_weight: Amount = 0.3
     reward_clip: tuple[Real, Real] | None = None
@@ -146,7 +148,7 @@ class RnnTraining(Training):
     rend_n_episodes: Annotated[int, Field(ge=1, le=32), NUMBER, INCIDENTAL] = 4
     rend_n_rollouts: Annotated[int, Field(ge=1, le=64), NUMBER, INCIDENTAL] = 8
     rend_step: Annotated[Size, INCIDENTAL] = 4
-    ckpt_path: Annotated[Path, INCIDENTAL] = "memory.safetensors"
+    ckpt_path: File = "memory.safetensors"
 
     _rises = field_validator("reward_clip")(ordered)
 
@@ -166,18 +168,18 @@ class EsTraining(_Part):
     tail: Annotated[int, Field(ge=0, le=10_000), NUMBER, _DREAMS] = 0
     plans: Annotated[int, Field(ge=0, le=1000), NUMBER, _DREAMS] = 0
     starts: Annotated[int, Field(ge=1, le=1_000_000), NUMBER] = 4096
-    warm_up: Count = 12
+    warm_up: Annotated[Count, Affects.DREAM] = 12
     skip_stalled: Count = 0
-    sampling: Literal["blend", "mixture", "recorded"] = "blend"
+    sampling: Annotated[Literal["blend", "mixture", "recorded"], Affects.DREAMS] = "blend"
     hard_starts: Annotated[Share, _DREAMS, _WHOLE_DREAMS] = 0.0
     action_noise: Annotated[Amount, _DREAMS, _WHOLE_DREAMS] = 0.0
     reward_cap: Annotated[ByRound[Real] | None, _DREAMS] = None
     cap_window: Annotated[Size, _DREAMS, _CAPPED] = 8
     validation_episodes: Annotated[Count, INCIDENTAL] = 32
     validation_noise: Annotated[Amount, INCIDENTAL] = 0.0
-    processes: Annotated[int, Field(ge=-1), NUMBER, INCIDENTAL] = -1
-    ckpt_path: Annotated[Path, INCIDENTAL] = "resume/search.safetensors"
-    mind_path: Annotated[Path, INCIDENTAL] = "controller.safetensors"
+    processes: Annotated[int, Field(ge=-1), NUMBER, INCIDENTAL, Affects.ANY_COMMAND] = -1
+    ckpt_path: File = "resume/search.safetensors"
+    mind_path: File = "controller.safetensors"
     logs_dir: Annotated[Path, INCIDENTAL] = "logs"
 
 
@@ -206,7 +208,7 @@ class Run(Section):
     learner: Literal["world_model", "c51", "muzero", "alphazero"] = "world_model"
     rounds: Size = 3
     eval_episodes: Count = 4
-    eval_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    eval_kwargs: Annotated[dict[str, JsonValue], Affects.SCORE] = Field(default_factory=dict)
     report: bool = True
     tensorboard: bool = False
 
@@ -226,19 +228,19 @@ SECTIONS_OF = {
 class Config(Section):
     """All settings. `load_config` makes one from a preset or a file."""
 
-    general: General = General()
-    recording: RecordingSettings = RecordingSettings()
+    general: Annotated[General, Affects.SCORE | Affects.DREAMS | Affects.PRODUCER] = General()
+    recording: Annotated[RecordingSettings, Affects.PRODUCER] = RecordingSettings()
     vae_training: VaeTraining = VaeTraining()
     rnn_training: RnnTraining = RnnTraining()
     es_training: EsTraining = EsTraining()
-    finish: Finish = Finish()
+    finish: Annotated[Finish, Affects.CLOSING] = Finish()
     replay: Replay = Replay()
     learning: Learning = Learning()
     c51: C51 = C51()
-    search: Search = Search()
+    search: Annotated[Search, Affects.SCORE | Affects.GAME | Affects.REANALYSIS] = Search()
     muzero: MuZero = MuZero()
-    run: Run = Run()
-    play: Playing = Playing()
+    run: Annotated[Run, Affects.CLOSING] = Run()
+    play: Annotated[Playing, Affects.PLAYED_DREAM | Affects.CLOSING] = Playing()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -296,6 +298,16 @@ class Config(Section):
             f"{name}.{key}": field
             for name, section in cls.model_fields.items()
             for key, field in type(section.default).model_fields.items()
+        }
+
+    @classmethod
+    def keys_for(cls, effect: Affects) -> set[str]:
+        """The `section.key` names that declare it, or whose section does."""
+        return {
+            key
+            for key, field in cls.fields().items()
+            for role in field.metadata + cls.model_fields[key.partition(".")[0]].metadata
+            if isinstance(role, Affects) and role & effect
         }
 
     def code(self) -> dict[str, Code]:

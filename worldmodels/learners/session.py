@@ -6,6 +6,8 @@ from collections import defaultdict
 import numpy as np
 
 from worldmodels import seeding
+from worldmodels.config.roles import Affects
+from worldmodels.config.schema import Config
 from worldmodels.envs.games import is_self_play
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
@@ -14,7 +16,7 @@ from worldmodels.learners.learner import Learner
 from worldmodels.models import checkpoints, descent
 from worldmodels.progress import bar, log
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.folder import STATE_FILE, RunFolder
 from worldmodels.runs.validation import keep_if_best, verdict
 from worldmodels.store import weights
 from worldmodels.weights import Weights, prefixed
@@ -23,32 +25,15 @@ SAVE_EVERY_SECONDS = 15
 WAIT_SECONDS = 0.2  # for a pipe, when nobody else plays
 MAX_GRADIENT = 10.0
 DIVERGED = 200  # times the first loss
-STATE_FILE = "resume/learner.safetensors"
-# The settings that decide what the buffer holds, and where.
-_LAYOUT = {"capacity", "stack", "n_step", "discount"}
-
-
-def load_state(run: RunFolder) -> Weights | None:
-    return weights.load_if_present(run.path / STATE_FILE, "learning")
-
-
-def limit_reached(run: RunFolder, games: int, frames: int) -> bool:
-    settings = run.config.learning
-    limits = (games, settings.games), (frames, settings.frames)
-    return any(limit is not None and count >= limit for count, limit in limits)
-
-
-def learning_rate(run: RunFolder, batches: int) -> float:
-    """The rate times max(d^k, floor), after k thousand batches."""
-    settings = run.config.learning
-    return settings.learning_rate * max(
-        settings.rate_decay ** (batches / 1000), settings.rate_floor
-    )
 
 
 class Session:
-    def __init__(self, run: RunFolder, learner: Learner, saved: Weights | None) -> None:
-        self._run, self._learner, self._saved = run, learner, saved
+    def __init__(self, run: RunFolder, learner: Learner) -> None:
+        self._run = run
+        self._learner = learner
+        saved = run.learning_state
+        with descent.seeded(seeding.derive(run.seed, "network")):
+            learner.build(saved)
         if saved is not None and (sizes := saved.meta.get("model", {})) != learner.sizes:
             new = learner.sizes
             key = next(key for key in new | sizes if sizes.get(key) != new.get(key))
@@ -56,22 +41,21 @@ class Session:
                 f"The network in {saved.origin} has {key} = {sizes.get(key, 0)}, not "
                 f"{new.get(key, 0)}.\nKeep the old setting, or start a new run folder with -d."
             )
-        with descent.seeded(seeding.derive(run.seed, "network")):
-            learner.build()
         checkpoints.place(learner.networks, run.compute.device)
         self._online = learner.networks["online"]
         decay = run.config.learning.weight_decay
         self._optimiser = descent.adam(self._online, eps=1e-5, weight_decay=decay)
         replay = run.config.replay
+        keys = Config.keys_for(Affects.BUFFER)
+        layout = {key: value for key, value in replay if f"replay.{key}" in keys}
         self._buffer = TrainingBuffer(
-            replay.capacity,
             levels=run.config.general.levels,
             alpha=replay.alpha if replay.sampling == "priority" else 0,
-            views=learner.views,
+            views=learner.task.views,
             past_actions=learner.unrolls,
-            **replay.model_dump(include=_LAYOUT - {"capacity"}),
+            **layout,
         )
-        self._layout = seeding.fingerprint(replay.model_dump(include=_LAYOUT))
+        self._layout = seeding.fingerprint(layout)
         self._batches, self._owed, self._validated = 0, 0.0, -1
         self._first_loss = 0.0
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # since the last row
@@ -79,8 +63,8 @@ class Session:
 
     def run(self, experience: Experience) -> None:
         settings, saved_at = self._run.config.learning, time.monotonic()
-        if self._saved is not None:
-            self._resume(self._saved, experience)
+        if (saved := self._run.learning_state) is not None:
+            self._resume(saved, experience)
         else:
             self._save(experience)  # so that other processes have an agent to play with
         unit = "games" if settings.frames is None else "frames"
@@ -104,7 +88,7 @@ class Session:
         self._save(experience)
 
     def _goes_on(self, experience: Experience) -> bool:
-        reached = limit_reached(self._run, experience.games, experience.frames)
+        reached = self._run.config.learning.limit_reached(experience.games, experience.frames)
         return bool(experience.waiting) or not reached
 
     def _gather(self, experience: Experience) -> None:
@@ -149,10 +133,15 @@ class Session:
                     f"Training diverged in batch {self._batches + 1}. The last saved state is "
                     "untouched.\nLower learning.learning_rate, and check the observations for NaN."
                 )
-            rate = learning_rate(self._run, self._batches)
-            descent.descend(self._optimiser, figures["loss"], rate, MAX_GRADIENT)
+            descent.descend(self._optimiser, figures["loss"], self._rate(), MAX_GRADIENT)
             self._batches, self._owed = self._batches + 1, self._owed - 1
             self._learner.after_batch(self._batches)
+
+    def _rate(self) -> float:
+        """The learning rate times max(d^k, floor), after k thousand batches."""
+        settings = self._run.config.learning
+        decay = settings.rate_decay ** (self._batches / 1000)
+        return settings.learning_rate * max(decay, settings.rate_floor)
 
     def _note(self, name: str, value: float) -> None:
         self._sums[name][0] += value
@@ -165,7 +154,7 @@ class Session:
         alone = is_self_play(run.eval_env.game_name, run.eval_env.env_kwargs)
         episodes, record = keep_if_best(run, agent, 0 if alone else count)
         row: dict[str, object] = {"batches": self._batches, "games": experience.games}
-        row |= {"frames": experience.frames, "learning_rate": learning_rate(run, self._batches)}
+        row |= {"frames": experience.frames, "learning_rate": self._rate()}
         row |= {name: total / count for name, (total, count) in sorted(self._sums.items())}
         row |= {"times_sampled": self._buffer.statistics()["sampled_before_eviction"], "best": 1}
         line = f"{experience.frames:,} frames, {experience.games:,} games"

@@ -25,7 +25,6 @@ from worldmodels.models import checkpoints
 from worldmodels.runs.logs import Logs
 from worldmodels.store import metrics, parts, weights
 from worldmodels.store.atomic import write_bytes
-from worldmodels.store.recording import Recording
 from worldmodels.weights import Weights
 from worldmodels.workers.compute import Compute
 
@@ -33,23 +32,7 @@ FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 AGENT_FILE = "agent.safetensors"
 LATEST_FILE = "latest.safetensors"
-
-# Settings that a file bakes in. A recording states its own, under these names.
-_RECORDED = {
-    f"general.{key}": key
-    for key in ("env_kwargs", "crop_range", "observation_key", "action_repeat")
-} | {"general.game_name": "env_id", "general.render": "rendered", "general.state_shape": "shape"}
-_BAKED_IN = {
-    "vae": [
-        f"vae_training.{key}"
-        for key in ("latent_space_dim", "channels", "decoder", "keypoints", "patch_size")
-    ],
-    "memory": [f"rnn_training.{key}" for key in ("hidden_units", "input_layers", "n_gaussians")],
-}
-_TRAINS_V = {
-    f"vae_training.{key}"
-    for key in ("batch_size", "steps_per_epoch", "learning_rate", "kl_weight", "kl_tolerance")
-} | {"vae_training.highlight_weight"}
+STATE_FILE = "resume/learner.safetensors"
 
 
 @dataclass
@@ -100,42 +83,13 @@ class RunFolder:
             self.warnings += (f"{self.path} keeps its own settings, not {self.preset}'s: {kept}",)
         return self
 
-    def check_changes(self) -> None:
-        for name, keys in _BAKED_IN.items():
-            for key in keys:
-                if key in self.changes and (file := getattr(self, name)).exists():
-                    raise self.refusal(key, f"{file} was made with it")
-        if "run.learner" in self.changes and (self.best.exists() or self.latest.exists()):
-            raise self.refusal("run.learner", "this folder holds that learner's agent")
-        new, changed = self.config.flat(), sorted(_RECORDED.keys() & self.changes)
-        pieces = [self.rollouts] if self.rollouts.exists() else parts.pending(self.rollouts)
-        if changed and pieces:
-            with Recording(pieces[0]) as recording:
-                stated = recording.header.env | {"shape": list(recording.input_shape)}
-            for key in changed:
-                # A recording can outlive its simulator.
-                dropped = key == "general.game_name" and not new[key]
-                if stated.get(_RECORDED[key], new[key]) != new[key] and not dropped:
-                    raise self.refusal(key, f"{self.rollouts} was made with another value")
-        if "general.generating_agent" in self.changes and (self.evolved or self.round > 1):
-            raise self.refusal("general.generating_agent", "it plays only round 1", ", use --agent")
-        epochs, unused = self.config.vae_training.epochs, _TRAINS_V & self.changes.keys()
-        if unused and self.vae.exists() and not any(epochs[min(self.round, len(epochs)) - 1 :]):
-            raise self.refusal(min(unused), "V has no epochs left", ", raise vae_training.epochs")
-
     @contextmanager
     def applying_changes(self) -> Iterator[None]:
         """Store the config, and take it back if the command fails before it has made anything."""
 
         def made() -> list[object]:
-            files = (
-                self.rollouts,
-                parts.folder(self.rollouts),
-                self.vae,
-                self.memory,
-                self.controller,
-                self.latest,
-            )
+            files = [self.rollouts, parts.folder(self.rollouts), self.latest]
+            files += [self.vae, self.memory, self.controller]
             return [self.round, *(file.exists() and file.stat().st_mtime_ns for file in files)]
 
         file = self.path / RUN_FILE
@@ -148,12 +102,6 @@ class RunFolder:
                 with suppress(WorldModelsError, OSError):
                     file.unlink() if stored is None else write_bytes(file, stored)
             raise
-
-    def refusal(self, key: str, reason: str, remedy: str = "") -> WorldModelsError:
-        return WorldModelsError(
-            f"Cannot change {key} from {self.changes[key]!r} to {self.config.flat()[key]!r}: "
-            f"{reason}.\nKeep the old value{remedy}, or start a new run folder with -d."
-        )
 
     def save(self) -> None:
         content = {
@@ -168,6 +116,18 @@ class RunFolder:
     @cached_property
     def logs(self) -> Logs:
         return Logs(self.path, self.config)
+
+    @cached_property
+    def learning_state(self) -> Weights | None:
+        """What a learner on the replay buffer had saved when this command began."""
+        return weights.load_if_present(self.path / STATE_FILE, "learning")
+
+    @property
+    def finished(self) -> bool:
+        if (state := self.learning_state) is not None:
+            with checkpoints.interpreting(state):
+                return self.config.learning.limit_reached(state.meta["games"], state.meta["frames"])
+        return self.evolved and self.round >= self.config.run.rounds
 
     @property
     def seed(self) -> int:

@@ -10,9 +10,11 @@ from threadpoolctl import threadpool_limits
 
 from worldmodels.agents.jobs import close_simulators
 from worldmodels.config.loading import DEFAULT_PRESET, ConfigSource
+from worldmodels.config.roles import Affects
 from worldmodels.config.schema import Config
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log, reporting
+from worldmodels.runs.changes import check_changes
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.lookup import pretrained_folder
 from worldmodels.store.atomic import locked
@@ -37,17 +39,23 @@ def opened(
     options: Options,
     *,
     writes: bool = True,
+    only: Affects | None = None,
     check: Callable[[RunFolder], None] | None = None,
 ) -> Iterator[RunFolder]:
+    """A command that is `only` a report, say, writes nothing and takes only a report's settings."""
+    writes = writes and only is None
     overrides = dict(options.get("overrides") or {})
     if options.get("seed") is not None:
         overrides["general.seed"] = options["seed"]
     path = folder_for(config, run_dir)
     # Mistakes in the options are found before anything is written.
-    chosen = RunFolder.read(path, config, overrides).config
+    folder = RunFolder.read(path, config, overrides)
     for key in overrides:
-        if key.partition(".")[0] in chosen.unused_sections():
-            raise WorldModelsError(f"{chosen.run.learner} does not use {key}. Leave it out.")
+        if key.partition(".")[0] in folder.config.unused_sections():
+            raise WorldModelsError(f"{folder.config.run.learner} does not use {key}. Leave it out.")
+        if only is not None and key in folder.changes.keys() - Config.keys_for(only):
+            work = str(only.name).lower().replace("_", " ")
+            raise WorldModelsError(f"{key} has no effect on a {work}. Leave it out.")
     device, count = _device(options.get("device") or "cpu"), options.get("workers")
     Workers(count)
     if (cluster := options.get("cluster")) is not None and count is not None:
@@ -57,14 +65,14 @@ def opened(
         remote = None if cluster is None else stack.enter_context(Workers(cluster=cluster))
         if writes:
             stack.enter_context(locked(path / ".lock", path))
-        folder = RunFolder.read(path, config, overrides)
+            folder = RunFolder.read(path, config, overrides)  # the last holder may have changed it
         for warning in folder.warnings:
             log.warning(warning)
         for key, reason in folder.config.ignored().items():
             if writes or key in overrides:
                 log.warning(f"{key} has no effect, since {reason}.")
         if writes:
-            folder.check_changes()
+            check_changes(folder)
             if check is not None:
                 check(folder)
             for key, old in folder.changes.items():
@@ -98,14 +106,6 @@ def run_or_pretrained(
     if config is not None or run_dir is not None or latest:
         raise WorldModelsError("A pretrained agent has its own config: leave out -c, -d, --latest.")
     return pretrained_folder(pretrained)
-
-
-def refuse_unused(folder: RunFolder, options: Options, work: str, *used: str) -> None:
-    seed = ["general.seed"] if options.get("seed") is not None else []
-    for key in [*(options.get("overrides") or {}), *seed]:
-        applies = key.startswith(used) or key.endswith(("_path", ".processes"))
-        if key in folder.changes and not applies:
-            raise WorldModelsError(f"{key} has no effect on {work}. Leave it out.")
 
 
 def _name(config: ConfigSource | None) -> str:

@@ -11,25 +11,22 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.learners.planning.learner import PlanningLearner
 from worldmodels.learners.planning.network import Predictor
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.runs.folder import RunFolder
-from worldmodels.task import Task
 from worldmodels.weights import Weights
 
 
 class Implementation(PlanningLearner):
-    def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
-        Rules.of(task)
-        names = {view.name for view in task.views}
-        if not {"board"} <= names <= {"board", "to_play"} or run.config.replay.stack > 1:
+    def check(self) -> None:
+        Rules.of(self.task)
+        names = {view.name for view in self.task.views}
+        if not {"board"} <= names <= {"board", "to_play"} or self.config.replay.stack > 1:
             raise WorldModelsError(
                 f'AlphaZero sees one position of {GAME}: set general.views = ["board", "to_play"] '
                 "and replay.stack = 1."
             )
-        if task.action_repeat > 1:
+        if self.task.action_repeat > 1:
             raise WorldModelsError("AlphaZero makes each move once: set general.action_repeat = 1.")
-        super().__init__(run, task, saved)
 
-    def build(self) -> None:
+    def build(self, saved: Weights | None) -> None:
         self.networks["online"] = Predictor(**self.sizes)
 
     def prepare(self, episode: Episode) -> Episode:

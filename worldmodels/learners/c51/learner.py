@@ -1,6 +1,7 @@
 """How C51 learns."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,42 +12,36 @@ from torch import Tensor
 from worldmodels.agents.mind import features
 from worldmodels.agents.players import check_agent_fits
 from worldmodels.episode import Episode
-from worldmodels.learners.acting import action_set_of
 from worldmodels.learners.c51.network import QNetwork, project
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.towers import as_tensors
 from worldmodels.models import checkpoints
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.lookup import find_agent
-from worldmodels.task import Task
 from worldmodels.weights import Weights
 
 
 class Implementation(Learner):
-    def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
-        super().__init__(run, task, saved)
-        self._settings = settings = run.config.c51
-        fixed = {"atoms", "support", "noise", "noise_scale"}
-        self.sizes |= settings.model_dump(mode="json", include=fixed)
-        self._borrowed: Weights | None = None
+    _borrowed: Weights | None = None
+
+    def listed_actions(self) -> Sequence[Sequence[float]]:
+        return self.config.c51.actions
+
+    def build(self, saved: Weights | None) -> None:
+        settings = self.config.c51
+        self.sizes |= settings.sizes()
         if settings.world_model:
             # A run keeps its own copy, so it does not depend on where the world model came from.
             source = saved or find_agent(settings.world_model)
             if saved is None:
                 checkpoints.unbundle(source)
-                check_agent_fits(source, task)
+                check_agent_fits(source, self.task)
             self._vae, self._memory = checkpoints.world_model_in(source)
             parts = "vae", "memory"
             arrays = {k: x for k, x in source.arrays.items() if k.partition(".")[0] in parts}
             self._borrowed = Weights("agent", arrays, {part: source.meta[part] for part in parts})
             width = self._vae.latent_dim + self._memory.hidden_units
             self.sizes["views"] = [{"name": "state", "shape": [width], "kind": "float32"}]
-
-    def make_action_set(self) -> np.ndarray:
-        return action_set_of(self.task.action_space, self.run.config.c51.actions)
-
-    def build(self) -> None:
         online = QNetwork(**self.sizes)
         self.networks.update({"online": online, "target": copy.deepcopy(online)})
 
@@ -57,7 +52,7 @@ class Implementation(Learner):
         return Weights("agent", own.arrays | borrowed.arrays, own.meta | borrowed.meta)
 
     def prepare(self, episode: Episode) -> Episode:
-        if (limits := self._settings.reward_clip) is not None:
+        if (limits := self.config.c51.reward_clip) is not None:
             episode = replace(episode, rewards=episode.rewards.clip(*limits))
         if self._borrowed is None:
             return super().prepare(episode)
@@ -67,7 +62,7 @@ class Implementation(Learner):
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
         """The cross-entropy from the projected target to the chosen action's distribution."""
-        device, size = self.run.compute.device, self.run.config.learning.batch_size
+        device, size = self.compute.device, self.config.learning.batch_size
         online: Any = self.networks["online"]
         batch, rows = buffer.sample(size, **self.sampling(rng)), torch.arange(size, device=device)
         actions, returns, discounts, weights = (
@@ -78,14 +73,14 @@ class Implementation(Learner):
         with torch.no_grad():
             following, atoms = as_tensors(batch.next_states, device), online.atoms
             logits = self.networks["target"](following)
-            best = online.values(online(following) if self._settings.double else logits).argmax(1)
+            best = online.values(online(following) if self.config.c51.double else logits).argmax(1)
             chances = logits[rows, best].softmax(1)
             target = project(chances, returns, discounts, atoms)
             aimed = returns + discounts * (chances @ atoms)
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
         found = online(states, generator)[rows, actions.long()]
         losses = -(target * found.log_softmax(1)).sum(1)
-        if self.run.config.replay.sampling == "priority":
+        if self.config.replay.sampling == "priority":
             # The divergence, since a wide target leaves a large cross-entropy however good the fit.
             surprises = losses.detach() + torch.xlogy(target, target).sum(1)
             buffer.update_priorities(batch.ids, surprises.nan_to_num().cpu().numpy())
@@ -93,5 +88,5 @@ class Implementation(Learner):
         return {"loss": (weights * losses).mean(), "value": aimed.mean(), "clipped_share": clipped}
 
     def after_batch(self, batches: int) -> None:
-        if batches % self._settings.target_period == 0:
+        if batches % self.config.c51.target_period == 0:
             self.networks["target"].load_state_dict(self.networks["online"].state_dict())

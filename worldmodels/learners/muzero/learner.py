@@ -16,34 +16,31 @@ from worldmodels.learners.muzero.reanalysis import search_again
 from worldmodels.learners.planning.learner import PlanningLearner
 from worldmodels.replay.targets import value_prefix
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.runs.folder import RunFolder
-from worldmodels.task import Task
 from worldmodels.weights import Weights
 
 
 class Implementation(PlanningLearner):
-    def __init__(self, run: RunFolder, task: Task, saved: Weights | None) -> None:
-        super().__init__(run, task, saved)
-        self._settings = run.config.muzero
-        playing, scored = (is_self_play(g.game_name, g.env_kwargs) for g in (run.env, run.eval_env))
-        if playing != scored and (self._settings.action_planes or run.config.replay.stack > 1):
+    def check(self) -> None:
+        config, task = self.config, self.task
+        playing = is_self_play(task.env_id, task.env_kwargs)
+        scored = is_self_play(task.env_id, task.env_kwargs | config.run.eval_kwargs)
+        if playing != scored and (config.muzero.action_planes or config.replay.stack > 1):
             raise WorldModelsError(
                 "Against an opponent the agent sees only its own turns, unlike in self-play. "
                 "Set muzero.action_planes = false and replay.stack = 1."
             )
-        fixed = {"heads", "reach", "value_prefix", "action_planes"}
-        self.sizes |= self._settings.model_dump(mode="json", include=fixed)
 
-    def build(self) -> None:
+    def build(self, saved: Weights | None) -> None:
+        self.sizes |= self.config.muzero.sizes()
         self.networks["online"] = Model(**self.sizes)
 
     def agent(self, version: int) -> Weights:
         agent = super().agent(version)
-        return replace(agent, meta=agent.meta | {"unroll": self._settings.unroll})
+        return replace(agent, meta=agent.meta | {"unroll": self.config.muzero.unroll})
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
         model: Any = self.networks["online"]
-        settings, device = self._settings, self.run.compute.device
+        settings, device = self.config.muzero, self.compute.device
         batch = self.draw(buffer, settings.unroll, rng)
         actions, signs = (torch.from_numpy(x).to(device) for x in (batch.actions, batch.signs))
         first = self.represent(batch, slice(1))[:, 0]
@@ -81,9 +78,9 @@ class Implementation(PlanningLearner):
 
     def after_play(self, buffer: TrainingBuffer, episodes: int, version: int) -> None:
         # A fraction of an episode becomes a chance of a whole one.
-        chance = seeding.generator(self.run.seed, "reanalyse", version).random()
-        if count := int(self._settings.reanalyse * episodes + chance):
+        chance = seeding.generator(self.config.general.seed, "reanalyse", version).random()
+        if count := int(self.config.muzero.reanalyse * episodes + chance):
             agent = self.agent(version)
             buffer.refresh(
-                count, lambda stale: list(search_again(self.run.compute.workers, agent, stale))
+                count, lambda stale: list(search_again(self.compute.workers, agent, stale))
             )

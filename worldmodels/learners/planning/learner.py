@@ -20,7 +20,7 @@ class PlanningLearner(Learner):
     unrolls = True
 
     def agent(self, version: int) -> Weights:
-        agent, config = super().agent(version), self.run.config
+        agent, config = super().agent(version), self.config
         meta = {"search": config.search.model_dump(mode="json"), "discount": config.replay.discount}
         return replace(agent, meta=agent.meta | meta)
 
@@ -34,20 +34,20 @@ class PlanningLearner(Learner):
             return episode
         players = np.append(episode.per_step.get("player", np.zeros(steps)), 0)
         returns, _ = n_step_parts(
-            episode.rewards, players, True, steps, self.run.config.replay.discount
+            episode.rewards, players, True, steps, self.config.replay.discount
         )
         values = np.where(missing, returns, values).astype(np.float32)
         return replace(episode, per_step={**episode.per_step, "value": values})
 
     def draw(self, buffer: TrainingBuffer, steps: int, rng: np.random.Generator) -> Unrolls:
-        size = self.run.config.learning.batch_size
+        size = self.config.learning.batch_size
         return buffer.sample_unrolls(size, steps, len(self.action_set), **self.sampling(rng))
 
     def represent(self, batch: Unrolls, positions: slice) -> Tensor:
         """The latents of some of each sample's real positions, `[B, positions, width]`."""
         online: Any = self.networks["online"]
-        states = as_tensors(batch.states, self.run.compute.device)
-        past_actions = torch.from_numpy(batch.past_actions).to(self.run.compute.device)
+        states = as_tensors(batch.states, self.compute.device)
+        past_actions = torch.from_numpy(batch.past_actions).to(self.compute.device)
         flat = {name: x[:, positions].flatten(0, 1) for name, x in states.items()}
         if not positions.start:
             self.observe(flat)
@@ -67,7 +67,7 @@ class PlanningLearner(Learner):
         mask = batch.mask & ~np.isnan(batch.policies[..., 0])
         wanted = torch.from_numpy(np.nan_to_num(batch.policies)).to(logits)
         divergences = (torch.xlogy(wanted, wanted) - wanted * logits.log_softmax(-1)).sum(-1)
-        if self.run.config.replay.sampling == "priority":
+        if self.config.replay.sampling == "priority":
             errors = scale.read(values[:, 0]) - batch.values[:, 0]
             buffer.update_priorities(batch.ids, np.nan_to_num(errors))
         outside = np.abs(squash(batch.values)) > (scale.reach or np.inf)

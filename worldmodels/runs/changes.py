@@ -1,0 +1,66 @@
+"""Refuses a change to a run's settings that could not be applied. Keys declare what they affect."""
+
+from worldmodels.config.roles import Affects, Incidental, Recorded, Shapes
+from worldmodels.config.schema import Config, General, VaeTraining
+from worldmodels.errors import WorldModelsError
+from worldmodels.runs.folder import RunFolder
+from worldmodels.store import parts
+from worldmodels.store.recording import Recording
+
+
+def check_changes(run: RunFolder) -> None:
+    """Against what the folder holds, for any command that writes to it."""
+    networks = {"vae_training": run.vae, "rnn_training": run.memory, "es_training": run.controller}
+    for section, file in networks.items():
+        for key in getattr(run.config, section).keys_with(Shapes):
+            if f"{section}.{key}" in run.changes and file.exists():
+                raise _refusal(run, f"{section}.{key}", f"{file} was made with it")
+    if "run.learner" in run.changes and (run.best.exists() or run.latest.exists()):
+        raise _refusal(run, "run.learner", "this folder holds that learner's agent")
+    _check_recording(run)
+    if "general.generating_agent" in run.changes and (run.evolved or run.round > 1):
+        raise _refusal(run, "general.generating_agent", "it plays only round 1", ", use --agent")
+    epochs = run.config.vae_training.epochs
+    if run.vae.exists() and not any(epochs[run.round - 1 :] or epochs[-1:]):
+        # A key with no other role only says how to train.
+        others = VaeTraining.keys_with(Incidental) | VaeTraining.keys_with(Affects)
+        for key in VaeTraining.model_fields:
+            if (name := f"vae_training.{key}") in run.changes and key not in others:
+                raise _refusal(run, name, "V has no epochs left", ", raise vae_training.epochs")
+
+
+def _check_recording(run: RunFolder) -> None:
+    pieces = [run.rollouts] if run.rollouts.exists() else parts.pending(run.rollouts)
+    for key, role in General.keys_with(Recorded).items():
+        if (name := f"general.{key}") in run.changes and pieces:
+            with Recording(pieces[0]) as recording:
+                stated = recording.header.env | {"state_shape": list(recording.input_shape)}
+            new = run.config.flat()[name]
+            dropped = key == "game_name" and not new  # a recording can outlive its simulator
+            if stated.get(role.stored_as or key, new) != new and not dropped:
+                raise _refusal(run, name, f"{run.rollouts} was made with another value")
+
+
+def check_remaining_work(run: RunFolder, more_to_learn: bool = False) -> None:
+    """For a command that trains to the end of the run."""
+    config, replays = run.config, run.config.run.learner != "world_model"
+    begun = run.learning_state is not None if replays else run.rollouts.exists()
+    fixed = Config.keys_for(Affects.START | Affects.LEARNER_START if replays else Affects.START)
+    for key in run.changes:
+        unused = key == "run.rounds" or key.partition(".")[0] in config.unused_sections()
+        if replays and begun and unused:
+            raise _refusal(run, key, f"{config.run.learner} does not use it")
+        if key == "run.rounds" and config.run.rounds < run.round:
+            raise _refusal(run, key, f"this run has reached round {run.round}")
+        if begun and key in fixed:
+            raise _refusal(run, key, "this run has begun")
+        if run.finished and not more_to_learn and key not in Config.keys_for(Affects.CLOSING):
+            remedy = ", raise its limit" if replays else ", raise run.rounds"
+            raise _refusal(run, key, "this run is finished", remedy)
+
+
+def _refusal(run: RunFolder, key: str, reason: str, remedy: str = "") -> WorldModelsError:
+    return WorldModelsError(
+        f"Cannot change {key} from {run.changes[key]!r} to {run.config.flat()[key]!r}: "
+        f"{reason}.\nKeep the old value{remedy}, or start a new run folder with -d."
+    )
