@@ -12,10 +12,10 @@ import torch
 from measuring import report, scratch_run, unseen_returns
 
 import worldmodels
-from worldmodels.models import checkpoints
+from worldmodels.models import checkpoints, kinds
+from worldmodels.models.controller import LinearController
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store import weights
-from worldmodels.training.cma_es import Subspace
 
 TRACKS = 64
 CHANGES: dict[str, dict[str, Any]] = {
@@ -38,14 +38,14 @@ def evolve(name: str, run: RunFolder, folder: Path) -> None:
     if name == "untrained M":
         trained = run.load("memory")
         torch.manual_seed(0)
-        arrays = checkpoints.arrays_of(checkpoints.new_memory(trained.meta["model"]))
+        arrays = checkpoints.arrays_of(kinds.new_memory(trained.meta["model"]))
         weights.save(folder / run.memory.name, weights.Weights("memory", arrays, trained.meta))
-    size, principal = run.config.vae_training.latent_space_dim, Subspace.principal
+    size, usual = run.config.vae_training.latent_space_dim, LinearController.directions
 
-    def of_z(base: np.ndarray, inputs: np.ndarray, _: int) -> Subspace:
-        return principal(base, inputs * (np.arange(inputs.shape[1]) < size), size)
+    def of_z(self: LinearController, base: np.ndarray, inputs: np.ndarray, _: int) -> np.ndarray:
+        return usual(self, base, inputs * (np.arange(inputs.shape[1]) < size), size)
 
-    with mock.patch.object(Subspace, "principal", of_z if name == "z only" else principal):
+    with mock.patch.object(LinearController, "directions", of_z if name == "z only" else usual):
         worldmodels.train_es(None, folder, overrides=settings, quiet=True)
 
 

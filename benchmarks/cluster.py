@@ -16,11 +16,12 @@ from threadpoolctl import threadpool_limits
 
 from worldmodels.agents.jobs import Play, play
 from worldmodels.agents.mind import Mind
+from worldmodels.dreams.jobs import Dreamers
 from worldmodels.runs.folder import RunFolder
-from worldmodels.stages.train_es import _starts
+from worldmodels.stages.train_es import draw_starts, trial_of
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import EpisodeWriter
-from worldmodels.training.cma_es import Search
+from worldmodels.training.cma_es import CmaEs
 from worldmodels.training.fitness import DreamFitness, RealFitness
 from worldmodels.workers import Workers
 
@@ -32,12 +33,12 @@ def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], ob
     """The number of jobs in each kind of work, and the work."""
     agent, es = run.best_agent(), run.config.es_training
     mind = Mind(agent)
-    population = mind.controller.repeat(es.popsize, 1, 1).numpy()
+    population = mind.controller.flat()[None].repeat(es.popsize, 0)
     with Recording(run.latents) as file:
-        dream = DreamFitness(
-            run, run.load("memory"), _starts(run, [file], run.load("vae"), mind.memory)
-        )
-    search = Search(2 * es.components + 2, 0.1, es.popsize, 0)
+        starts = draw_starts(run, [file], run.load("vae"), mind.memory)
+    dreamers = Dreamers(run.compute, run.load("memory"), mind.controller, mind.codec, *starts)
+    dream = DreamFitness(dreamers, trial_of(run), es.model_copy(update={"hard_starts": 0}), 0)
+    search = CmaEs(2 * es.components + 2, 0.1, es.popsize, 0)
 
     def generations() -> None:
         for _ in range(30):
@@ -50,7 +51,7 @@ def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], ob
             for batch in play(run.compute.workers, request):
                 writer.add(batch)
 
-    real = RealFitness(run, agent, 1)
+    real = RealFitness(run.compute.workers, Play(run.env, agent, (), fast=True), 0, 1)
     real(population[:8], 0)  # the worker loads torch
     return {
         "real evolution, 8 episodes": (3, lambda: real(population, 1)),

@@ -12,20 +12,20 @@ import torch
 
 from worldmodels.agents.mind import Mind
 from worldmodels.envs.car_racing.frames import clean_frame
-from worldmodels.models.patches import to_patches
-from worldmodels.models.vae import VAE
+from worldmodels.models.memory import features_of
+from worldmodels.models.patches import PatchVae, to_patches
 
 
 @torch.no_grad()
 def episode(mind: Mind, env: gym.Env, seed: int) -> float:
     """One candidate's score on one track."""
     frame, _ = env.reset(seed=seed)
-    state, total = mind.memory.initial_state(1), 0.0
+    state, total = mind.memory.initial(1), 0.0
     while True:
         small = cv2.resize(clean_frame(frame), (64, 64), interpolation=cv2.INTER_AREA)
         z, _ = mind.vae.encode(torch.from_numpy(small)[None])
-        action = mind.codec.actions(torch.cat([z, state.h, torch.ones(1, 1)], 1) @ mind.controller)
-        state = mind.memory.step(z, action, state)
+        action = mind.codec.actions(mind.controller(features_of(mind.memory, z, state)))
+        state = mind.memory.advance(state, z, action)
         for _ in range(mind.task.action_repeat):
             frame, reward, terminated, truncated, _ = env.step(action[0].numpy())
             total += reward
@@ -33,7 +33,7 @@ def episode(mind: Mind, env: gym.Env, seed: int) -> float:
                 return total
 
 
-def vae_seconds(vae: VAE, batches: Iterable[np.ndarray], kl_weight: float) -> float:
+def vae_seconds(vae: PatchVae, batches: Iterable[np.ndarray], kl_weight: float) -> float:
     """Trains a copy of the same patch network."""
     vae = copy.deepcopy(vae).requires_grad_()
     optimiser, began = torch.optim.Adam(vae.parameters()), time.perf_counter()

@@ -8,8 +8,8 @@ import torch
 
 from worldmodels.agents.jobs import Play, play
 from worldmodels.agents.mind import Mind
-from worldmodels.dreams.dream import Dream, Starts
-from worldmodels.models.controller import controller_outputs
+from worldmodels.dreams.dream import Sampling, Starts, imagine
+from worldmodels.models.memory import watch
 from worldmodels.plots.animation import save_animation, side_by_side
 from worldmodels.runs.folder import RunFolder
 from worldmodels.workers import Workers
@@ -27,16 +27,16 @@ def main() -> None:
     mind = Mind(run.best_agent())
     ((real,),) = play(Workers(1), Play(run.env, run.best_agent(), [0], keep_states=True))
 
-    seen, state = mind.vae.encode(torch.from_numpy(real.states))[0], mind.memory.initial_state(1)
-    for t in range(START):
-        state = mind.memory.step(seen[t : t + 1], torch.from_numpy(real.actions[t : t + 1]), state)
-    dream, first = Dream(mind.memory, 1.0), seen[START : START + 1]
-    z = dream.reset(Starts.plain(first, state), np.random.default_rng(0))
-    frames = []
-    for frame in real.states[START : START + STEPS]:
-        frames.append(side_by_side([frame, mind.vae.decode(z[0])[0].numpy()], ["real", "dream"]))
-        outputs = controller_outputs(mind.controller[None], z, dream.state.h)
-        z = dream.step(mind.codec.actions(outputs))[0]
+    seen = mind.vae.encode(torch.from_numpy(real.states[: START + 1]))[0]
+    states = watch(mind.memory, seen[None], torch.from_numpy(real.actions)[None])
+    starts = Starts(seen[-1:], states[:, -1])
+    noise = Sampling(1.0).noise(mind.memory, 1, STEPS, np.random.default_rng(0))
+    future = imagine(
+        mind.memory, lambda _, x: mind.codec.actions(mind.controller(x)), starts, noise
+    )
+    dreamt = mind.vae.decode(torch.cat([starts.z, future.z[0, :-1]])).numpy()
+    pairs = zip(real.states[START : START + STEPS], dreamt, strict=True)
+    frames = [side_by_side(pair, ["real", "dream"]) for pair in pairs]
     save_animation(options.output, frames, seconds=0.06)
 
 

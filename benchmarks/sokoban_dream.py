@@ -11,7 +11,7 @@ import torch
 from measuring import report
 
 from worldmodels.agents.jobs import Play, play
-from worldmodels.dreams.dream import Dream, Starts
+from worldmodels.dreams.dream import Sampling, Starts, imagine_actions
 from worldmodels.envs import sokoban
 from worldmodels.models.checkpoints import memory_from, vae_from
 from worldmodels.runs.folder import RunFolder
@@ -38,13 +38,13 @@ def main() -> None:
     request = Play(run.env, "move_n_push", range(options.levels), keep_states=True)
     episodes = [e for batch in play(Workers(1), request) for e in batch if len(e) > STEPS]
     states = np.stack([episode.states[: STEPS + 1] for episode in episodes], 1)
-    actions = torch.from_numpy(np.stack([episode.actions[:STEPS] for episode in episodes], 1))
+    actions = torch.from_numpy(np.stack([episode.actions[:STEPS] for episode in episodes])).float()
 
     z, _ = vae.encode(torch.from_numpy(states[0]))
-    dream = Dream(memory, run.config.rnn_training.temperature)
-    starts = Starts.plain(z, memory.initial_state(len(z)))
-    dream.reset(starts, np.random.default_rng(0))
-    dreamt = [vae.decode(dream.step(action[None].float())[0][0]).numpy() for action in actions]
+    starts = Starts(z, memory.initial(len(z)))
+    sampling = Sampling(run.config.rnn_training.temperature)
+    future = imagine_actions(memory, starts, actions, sampling, np.random.default_rng(0))
+    dreamt = [vae.decode(latents).numpy() for latents in future.z.unbind(1)]
     first, *real = (pieces(frames, size) for frames in states)
     right = (np.array([pieces(frames, size) for frames in dreamt]) == real).all((0, 2, 3))
     pushed = ((np.array(real) == 1) != (first == 1)).any((0, 2, 3))

@@ -24,16 +24,18 @@ from measuring import WM, measure, report
 from threadpoolctl import threadpool_limits
 
 import worldmodels
-from worldmodels.agents.mind import Mind, MindPolicy
-from worldmodels.dreams.cpu import FastDream
-from worldmodels.dreams.dream import Dream, Starts, dream_returns
+from worldmodels.agents.jobs import Play
+from worldmodels.agents.mind import Mind
+from worldmodels.agents.rollout import PolicyOptions
+from worldmodels.dreams.cpu import imagine_fused
+from worldmodels.dreams.dream import Sampling, Starts, imagine
 from worldmodels.dreams.jobs import JOB_DREAMS
 from worldmodels.envs.simulator import Simulator
 from worldmodels.models import checkpoints
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.training import fit
-from worldmodels.training.fitness import RealFitness, trial_of
+from worldmodels.training.fitness import RealFitness
 from worldmodels.workers.jobs import keep_freed_memory
 
 Figures = Iterator[tuple[str, float]]
@@ -61,8 +63,10 @@ def compared(what: str, ours: float, name: str, theirs: float) -> Figures:
 def evolution(run: RunFolder, mind: Mind) -> Figures:
     """All candidates are the trained controller, so that both ways drive whole laps."""
     es = run.config.es_training
-    population = mind.controller.repeat(es.popsize, 1, 1).numpy()
-    fitness = RealFitness(run, run.best_agent(), TRACKS)
+    population = mind.controller.flat()[None].repeat(es.popsize, 0)
+    fitness = RealFitness(
+        run.compute.workers, Play(run.env, run.best_agent(), (), fast=True), 0, TRACKS
+    )
     fitness(population[:3], 0)
     began = time.perf_counter()
     fitness(population, 1)
@@ -81,7 +85,12 @@ def simulators(run: RunFolder, mind: Mind) -> Figures:
     fast, stock = (Simulator(run.env, fast=choice) for choice in (True, False))
     seconds, steps, errors, driven = np.zeros(2), 0, [], []
     for seed in range(TRACKS):
-        state, ending, policy, actions = fast.reset(seed), None, MindPolicy(mind, 1), []
+        state, ending, policy, actions = (
+            fast.reset(seed),
+            None,
+            mind.policy(PolicyOptions([seed], [])),
+            [],
+        )
         while ending is None:
             actions.append(policy.act(state[None], np.arange(1))[0])
             state, _, ending = fast.step(actions[-1])
@@ -108,24 +117,27 @@ def simulators(run: RunFolder, mind: Mind) -> Figures:
 
 
 def dreams(run: RunFolder, mind: Mind) -> Figures:
-    memory, trial, rng = mind.memory, trial_of(run), np.random.default_rng(0)
+    memory, horizon = mind.memory, run.config.es_training.horizon
 
-    def steps(dream: Dream, population: int, count: int) -> float:
-        starts = Starts.plain(torch.randn(count, memory.latent_dim), memory.initial_state(count))
-        players = mind.controller.repeat(population, 1, 1)
-        calls = rate(lambda: dream_returns(dream, mind.codec, players, starts, trial, rng))
-        return calls * population * count * trial.horizon
+    @torch.inference_mode()
+    def steps(dream: Callable[..., Any], count: int) -> float:
+        starts = Starts(torch.randn(count, memory.latent_dim), memory.initial(count))
+        noise = Sampling(1.0).noise(memory, count, horizon, np.random.default_rng(0))
 
-    size = run.config.es_training.popsize
-    ours = steps(FastDream(memory, 1.0), size, JOB_DREAMS // size)
-    single = steps(Dream(memory, 1.0), 1, 1)
-    yield from compared("dream, steps a second", ours, "one at a time", single)
+        def policy(_: int, features: torch.Tensor) -> torch.Tensor:
+            return mind.codec.actions(mind.controller(features))
+
+        return rate(lambda: dream(memory, policy, starts, noise)) * count * horizon
+
+    ours, what = steps(imagine_fused, JOB_DREAMS), "dream, steps a second"
+    yield from compared(what, ours, "plain batch", steps(imagine, JOB_DREAMS))
+    yield from list(compared(what, ours, "one at a time", steps(imagine, 1)))[1:]
     products = []
     for side in 256, 512, 1024, 2048:
         square = torch.randn(side, side)
         for a in square, square.numpy():
             products.append(2 * side**3 * rate(lambda a=a: a @ a, 0.5))
-    weights = sum(x.numel() for x in [*memory.parameters(), mind.controller] if x.ndim == 2)
+    weights = sum(x.numel() for x in [*memory.parameters(), mind.controller.weights] if x.ndim == 2)
     yield from compared(
         "dream, GFLOP/s", 2 * weights * ours / 1e9, "best product", max(products) / 1e9
     )

@@ -15,7 +15,6 @@ import numpy as np
 from measuring import report, scratch_run, unseen_returns
 
 import worldmodels
-from worldmodels.dreams.episodes import DreamEpisodes
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.trained import WorldModel
 from worldmodels.store.metrics import read_rows
@@ -29,11 +28,12 @@ WHOLE_DREAMS |= {"action_noise": 0.4}
 
 def whole_dreams(folder: Path) -> np.ndarray:
     """The agent's returns in imagined episodes, from their openings to their ends."""
-    episodes = DreamEpisodes(WorldModel(RunFolder.read(folder, None)))
+    model = WorldModel(RunFolder.read(folder, None))
+    episodes = model.dream_episodes(None)
     episodes.reset(EPISODES, np.random.default_rng(0))
     returns, alive = np.zeros(EPISODES), np.ones(EPISODES, bool)
-    for _ in range(episodes.usual_length):
-        rewards, ended = episodes.step(episodes.agent_actions())
+    for _ in range(model.usual_length):
+        rewards, ended = episodes.step(model.mind.actions(episodes.features()))
         returns, alive = returns + alive * rewards, alive & ~ended
     return returns
 

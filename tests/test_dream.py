@@ -1,17 +1,23 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from tests.toy import write_numbered
-from worldmodels.dreams.cpu import FastDream
-from worldmodels.dreams.dream import Dream, Starts, Trial, dream_returns, random_moments, starts_at
+from tests.toy import toy, write_numbered
+from worldmodels.dreams.cpu import imagine_fused
+from worldmodels.dreams.dream import Sampling, Starts, Trajectory, imagine
+from worldmodels.dreams.jobs import Models, Trial, dream_returns
+from worldmodels.dreams.returns import Objective, returns
+from worldmodels.dreams.starts import random_moments, starts_and_surprises, starts_at
 from worldmodels.episode import Episode
-from worldmodels.models.mdn_rnn import END_PRIOR, Memory
+from worldmodels.models.controller import LinearController
+from worldmodels.models.mdn_rnn import MdnLstm
 from worldmodels.runs.validation import horizon_return, is_exploited
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import EpisodeWriter
 from worldmodels.task import ActionSpace
-from worldmodels.training.fitness import shortfall_shares
+from worldmodels.training.fitness import DreamFitness, HardCases
 
 SPACE = ActionSpace.spanning(np.array([-1.0]), np.array([1.0]))
 
@@ -19,88 +25,19 @@ SPACE = ActionSpace.spanning(np.array([-1.0]), np.array([1.0]))
 @pytest.fixture
 def memory():
     torch.manual_seed(0)
-    return Memory(3, SPACE, 8, 2)
-
-
-def returns(memory, population, trial, sampling="blend"):
-    starts = Starts(
-        *torch.randn(4, 19, generator=torch.Generator().manual_seed(0)).split([3, 8, 8], 1),
-        torch.zeros(4, 0, 3),
-    )
-    rng = np.random.default_rng(0)
-    return dream_returns(Dream(memory, 1.0, sampling), memory.codec, population, starts, trial, rng)
-
-
-@pytest.mark.parametrize("sampling", ["blend", "mixture"])
-def test_a_population_in_one_batch_equals_its_members_alone(memory, sampling):
-    population, trial = torch.randn(5, 12, 1), Trial(6, action_noise=0.1)
-    together = returns(memory, population, trial, sampling)
-    alone = torch.cat([returns(memory, member[None], trial, sampling) for member in population])
-    torch.testing.assert_close(together, alone, atol=1e-5, rtol=0)
-    assert together.std(0).min() > 1e-4
-
-
-@pytest.mark.parametrize(
-    ("trial", "expected"),
-    [
-        (Trial(4), 8 + 4 + 2 + 1),
-        (Trial(4, reward_range=(0, 4)), 4 + 2 + 1 + 0.5),
-        (Trial(4, cap=2, cap_window=2), 4 + 3),
-        (Trial(3, cap=1, cap_window=2), 2 + 1),
-    ],
-)
-def test_returns_by_hand_for_reward_8_and_even_odds_of_ending(memory, trial, expected):
-    with torch.no_grad():
-        memory.outcome_head[2].weight.zero_()
-        memory.outcome_head[2].bias.copy_(torch.tensor([8, -END_PRIOR]))
-    np.testing.assert_allclose(returns(memory, torch.zeros(1, 12, 1), trial), expected, rtol=1e-6)
-
-
-@pytest.mark.parametrize("temperature", [0.0, 1.3])
-@pytest.mark.parametrize(("n_gaussians", "layers"), [(0, []), (1, [9, 6]), (2, []), (4, [6])])
-def test_the_fast_dream_equals_the_plain_one(n_gaussians, layers, temperature):
-    torch.manual_seed(0)
-    memory = Memory(3, SPACE, 8, n_gaussians, layers)
-    memory.rescale_rewards(2.0, 3.0, keep_predictions=False)
-    starts = Starts(*torch.randn(5, 19).split([3, 8, 8], 1), torch.randn(5, 3, 3))
-    starts.surprises[0, 1:] = torch.nan
-    plain, fast = Dream(memory, temperature), FastDream(memory, temperature)
-    for copies in 7, 1:
-        for dream in plain, fast:
-            dream.reset(starts, np.random.default_rng(0), copies)
-        for actions in torch.randn(6, copies, 5, 1):
-            population = torch.randn(copies, 12, 2)
-            found = [
-                (*dream.step(actions), *dream.state, dream.steering(population)())
-                for dream in (plain, fast)
-            ]
-            torch.testing.assert_close(*found, atol=1e-5, rtol=0)
-            torch.testing.assert_close(*(step[2] for step in found), atol=0, rtol=1e-4)
+    return MdnLstm(3, SPACE, 8, 2)
 
 
 def test_a_start_remembers_only_earlier_steps_of_its_own_episode(memory, tmp_path):
     with Recording(write_numbered(tmp_path / "a.h5", [5, 9], latent=True)) as file:
         starts = starts_at(memory, [(file, 5), (file, 7), (file, 13)], warm_up=4)
     assert starts.z[:, :2].tolist() == [[1, 0], [1, 2], [1, 8]]
-    assert not starts.h[0].any()
+    assert not starts.state[0].any()
     for row, steps in (1, [0, 1]), (2, [4, 5, 6, 7]):
         inputs = torch.tensor([[[1.0, t, 0, t] for t in steps]])
-        torch.testing.assert_close(starts.h[row], memory.lstm(inputs)[0][0, -1], atol=1e-5, rtol=0)
-
-
-def test_recorded_surprises_and_recorded_actions_give_back_the_recording(memory, tmp_path):
-    with Recording(write_numbered(tmp_path / "a.h5", [9, 5], latent=True)) as file:
-        starts = starts_at(memory, [(file, 4)], warm_up=2, ahead=6)
-    dream = Dream(memory, 1.0, "recorded")
-    dream.reset(starts, np.random.default_rng(0))
-    z = torch.cat([dream.step(torch.full((1, 1, 1), float(t)))[0][0] for t in range(4, 10)])
-    np.testing.assert_allclose(z[:4], [[0, t, 0] for t in range(5, 9)], atol=1e-4)
-    assert starts.surprises[0, 4:].isnan().all() and z.isfinite().all()
-
-
-def test_hard_starts_are_drawn_by_how_far_they_fall_short():
-    np.testing.assert_allclose(shortfall_shares(np.array([5.0, 9, 2, 4, 7])), [0, 0, 0.75, 0.25, 0])
-    np.testing.assert_allclose(shortfall_shares(np.ones(4)), 0.25)
+        torch.testing.assert_close(
+            starts.state[row, :8], memory.lstm(inputs)[0][0, -1], atol=1e-5, rtol=0
+        )
 
 
 def test_stalled_moments_are_left_out(tmp_path):
@@ -117,3 +54,82 @@ def test_the_real_score_measures_what_the_dream_does():
     assert horizon_return(episodes, 2) == pytest.approx(np.mean([3, 6, 12, 8, 16]))
     assert is_exploited(30, 9, episodes, 2)
     assert not is_exploited(11, 9, episodes, 2)
+
+
+@pytest.mark.parametrize("method", ["blend", "mixture"])
+def test_a_population_in_one_batch_equals_its_members_alone(memory, method):
+    population, starts = torch.randn(5, 12), Starts(*torch.randn(4, 19).split([3, 16], 1))
+    models = Models(memory, LinearController(11, 1), memory.codec)
+    trial = Trial(6, Sampling(1.0, method), Objective(), action_noise=0.1)
+
+    def found(candidates):
+        rng = np.random.default_rng(0)
+        return dream_returns(models, candidates, starts, torch.zeros(4, 0, 3), trial, rng)
+
+    alone = torch.cat([found(member[None]) for member in population])
+    torch.testing.assert_close(found(population), alone, atol=1e-5, rtol=0)
+    assert alone.std(0).min() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("steps", "objective", "expected"),
+    [
+        (4, Objective(), 8 + 4 + 2 + 1),
+        (4, Objective(reward_range=(0, 4)), 4 + 2 + 1 + 0.5),
+        (4, Objective(cap=2, cap_window=2), 4 + 3),
+        (3, Objective(cap=1, cap_window=2), 2 + 1),
+        (2, Objective(tail=3), 8 + 4 + 3 * 2),
+    ],
+)
+def test_returns_by_hand_for_reward_8_and_even_odds_of_ending(steps, objective, expected):
+    trajectory = Trajectory(None, torch.full((2, steps), 8.0), torch.full((2, steps), 0.5), None)
+    assert returns(trajectory, objective).tolist() == [expected] * 2
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.3])
+@pytest.mark.parametrize(("n_gaussians", "layers"), [(0, []), (1, [9, 6]), (2, []), (4, [6])])
+def test_the_fused_dream_equals_the_plain_one(n_gaussians, layers, temperature):
+    torch.manual_seed(0)
+    memory = MdnLstm(3, SPACE, 8, n_gaussians, layers)
+    memory.rescale_rewards(2.0, 3.0, trained=False)
+    starts, steering = Starts(*torch.randn(5, 19).split([3, 16], 1)), torch.randn(6, 11, 1)
+    noise = Sampling(temperature).noise(memory, 5, 6, np.random.default_rng(0))
+    plain, fused = (
+        dream(memory, lambda t, features: (features @ steering[t]).tanh(), starts, noise)
+        for dream in (imagine, imagine_fused)
+    )
+    torch.testing.assert_close(plain, fused, atol=1e-5, rtol=0)
+    torch.testing.assert_close(plain.ended, fused.ended, atol=0, rtol=1e-4)
+
+
+def test_recorded_surprises_and_recorded_actions_give_back_the_recording(memory, tmp_path):
+    with Recording(write_numbered(tmp_path / "a.h5", [9, 5], latent=True)) as file:
+        starts, surprises = starts_and_surprises(memory, [(file, 4)], warm_up=2, ahead=6)
+    assert surprises[0, 4:].isnan().all()
+    step, seen = memory.step, []
+    memory.step = lambda state, z, action: seen.append(z) or step(state, z, action)
+    memory.__class__ = type("Unfused", (MdnLstm,), {})
+    plan, trial = torch.arange(4.0, 10).view(1, 6, 1), Trial(6, Sampling(1.0), Objective())
+    rng = np.random.default_rng(0)
+    found = dream_returns(Models(memory, None, None), plan, starts, surprises, trial, rng)
+    np.testing.assert_allclose(torch.cat(seen[:5]), [[0, t, 0] for t in range(4, 9)], atol=1e-4)
+    assert found.isfinite().all()
+
+
+def test_hard_cases_are_drawn_by_how_far_they_fall_short():
+    rng = np.random.default_rng(0)
+    for scores, shares in ([5, 9, 2, 4, 7], [0, 0, 0.75, 0.25, 0]), ([1] * 5, [0.2] * 5):
+        drawn = HardCases(range(5), np.array(scores)).draw(10_000, rng)
+        np.testing.assert_allclose(np.bincount(drawn, minlength=5) / 10_000, shares, atol=0.02)
+
+
+@pytest.mark.parametrize("share", [0, 0.6])
+def test_that_share_of_dreams_begins_at_hard_starts(share):
+    def failing_one_in_ten(population, rows, trial, rng):
+        return np.tile(np.where(rows % 10, 0.0, -1), (len(population), 1))
+
+    dreamers = SimpleNamespace(count=1000, returns=failing_one_in_ten)
+    settings = toy(es_training={"hard_starts": share, "n_episodes": 50}).es_training
+    fitness = DreamFitness(dreamers, None, settings, seed=0)
+    failed = -np.mean([fitness(np.zeros((2, 1)), generation) for generation in range(100)])
+    assert failed == pytest.approx(share + (1 - share) / 10, abs=0.03)

@@ -61,7 +61,11 @@ def test_a_cold_dream_is_the_mean_of_the_sequence_path(finished):
     assert z[0].tolist() in data["states"][data["episodes"][:-1], 0].tolist()
     memory = checkpoints.memory_from(weights.load(finished / "memory.safetensors", "memory"))
     with torch.no_grad():
-        whole = memory(torch.tensor(np.array([z[:-1]])), torch.tensor([actions])[..., None].float())
+        _, whole = memory.unroll(
+            memory.initial(1),
+            torch.tensor(np.array([z[:-1]])),
+            torch.tensor([actions])[..., None].float(),
+        )
     np.testing.assert_allclose(z[1:], whole.z.summary()[0][0], atol=1e-5)
     np.testing.assert_allclose(rewards, whole.reward[0], atol=1e-4)
 

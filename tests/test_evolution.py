@@ -2,8 +2,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
 from worldmodels import WorldModelsError
+from worldmodels.models.controller import Controller, LinearController
 from worldmodels.training.cma_es import CmaEs, Subspace
 
 
@@ -45,8 +47,29 @@ def test_nan_is_an_error_and_not_a_median():
 
 def test_principal_directions_fold_back_into_a_linear_map():
     inputs = np.random.default_rng(0).normal([5, -3, 1], [1, 16, 0.01], (20_000, 3))
-    space = Subspace.principal(np.zeros((4, 1)), inputs, components=2)
-    assert space.size == 3
-    outputs = np.c_[inputs, np.ones(len(inputs))] @ space.expand(np.eye(3))
-    np.testing.assert_allclose(outputs.mean(1)[:, 0], [0, 0, 1], atol=1e-4)
-    np.testing.assert_allclose(outputs.std(1)[:, 0], [16**0.5, 1, 0], atol=0.05)
+    space = Subspace(np.zeros(8), LinearController(3, 2).directions(np.zeros(8), inputs, 2))
+    assert space.size == 6
+    outputs = np.c_[inputs, np.ones(len(inputs))] @ space.expand(np.eye(6)).reshape(6, 4, 2)
+    assert not outputs[::2, :, 1].any() and not outputs[1::2, :, 0].any()
+    np.testing.assert_allclose(outputs[::2, :, 0].mean(1), [0, 0, 1], atol=1e-4)
+    np.testing.assert_allclose(outputs[::2, :, 0].std(1), [16**0.5, 1, 0], atol=0.05)
+
+
+def test_any_controller_is_searched_where_its_outputs_are_most_sensitive():
+    inputs = np.random.default_rng(0).normal(0, [0.01, 16, 4], (256, 3)).astype("f")
+    linear = LinearController(3, 1)
+    found = Controller.directions(linear, linear.flat(), inputs, 2)
+    np.testing.assert_allclose(abs(found.T), [[0, 1 / 4, 0, 0], [0, 0, 1 / 2, 0]], atol=0.04)
+
+
+@pytest.mark.parametrize("batches", [1, 5])
+def test_a_population_equals_its_members_one_at_a_time(batches):
+    torch.manual_seed(0)
+    linear, parameters, features = (
+        LinearController(3, 2),
+        torch.randn(5, 8),
+        torch.randn(batches, 7, 3),
+    )
+    expected = torch.nn.functional.pad(features, (0, 1), value=1) @ parameters.view(5, 4, 2)
+    torch.testing.assert_close(linear.population(parameters, features), expected)
+    torch.testing.assert_close(Controller.population(linear, parameters, features), expected)

@@ -16,7 +16,7 @@ import worldmodels
 from tests.toy import FIXTURES, QUICK, contents, toy, wm
 from tests.toy_envs import Counting, Shapes
 from worldmodels import WorldModelsError
-from worldmodels.models import checkpoints
+from worldmodels.models import checkpoints, kinds
 from worldmodels.models.keras_bridge import export_keras
 from worldmodels.models.patches import from_patches
 from worldmodels.store import weights
@@ -184,7 +184,7 @@ def test_keras_models_match_torch(tmp_path, shape, decoder):
         sizes |= {"decoder": "light", "keypoints": decoder}
     if patches := decoder == "patches":
         sizes |= {"decoder": "light", "patch_size": 4}
-    vae = checkpoints.new_vae(sizes).requires_grad_(False)
+    vae = kinds.new_vae(sizes).requires_grad_(False)
     for parameter in vae.parameters():
         parameter *= 2
         parameter += 0.01 * torch.randn_like(parameter)

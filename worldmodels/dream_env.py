@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from worldmodels.agents.jobs import close_simulators
-from worldmodels.dreams.episodes import DreamEpisodes
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import as_pictures
 from worldmodels.runs.lookup import find_run
@@ -39,12 +38,13 @@ class _Dreaming:
             raise WorldModelsError(f'render_mode is "rgb_array" or None, not {render_mode!r}.')
         try:
             self.model = model = WorldModel(find_run(run), latest=latest)
-            self.episodes = DreamEpisodes(model, temperature, start)
+            self.episodes = model.dream_episodes(temperature, start)
+            self.horizon = horizon or model.usual_length
             fps = 1 / model.seconds_per_step
         finally:
             close_simulators()
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
-        self.horizon, self.render_mode = horizon or self.episodes.usual_length, render_mode
+        self.render_mode = render_mode
         self._observation, self._actions = observation, model.memory.codec.space
         self.action_space = _gym_space(self._actions)
         self.episodes.reset(1, np.random.default_rng(0))
@@ -55,8 +55,9 @@ class _Dreaming:
 
     def observe(self) -> np.ndarray:
         if self._observation == "pixels":
-            return self.episodes.states()
-        return self.episodes.latents(with_memory=self._observation == "latent+memory")
+            return self.model.decode(self.episodes.now.z)
+        seen = self.episodes.now.z if self._observation == "latent" else self.episodes.features()
+        return seen.numpy().copy()
 
     def step(self, actions: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
         space, rows = self._actions, np.asarray(actions, np.float64)
@@ -71,7 +72,7 @@ class _Dreaming:
     def pictures(self) -> Any:
         if self.render_mode is None:
             return None
-        return np.array(as_pictures(self.episodes.states(), self.model.vae))
+        return np.array(as_pictures(self.model.decode(self.episodes.now.z), self.model.vae))
 
 
 class DreamEnv(gym.Env):

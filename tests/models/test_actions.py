@@ -6,7 +6,6 @@ from gymnasium import spaces
 from worldmodels import WorldModelsError, create_generating_agent
 from worldmodels.envs import adapters
 from worldmodels.models.actions import ActionCodec
-from worldmodels.models.controller import controller_outputs
 from worldmodels.task import ActionSpace
 
 CAR = spaces.Box(np.float32([-1, 0, 0]), np.float32([1, 1, 1]))
@@ -54,14 +53,6 @@ def test_other_spaces_are_refused():
             ActionSpace.of(spaces.Discrete(3)),
             adapters.action_map("pedal", ActionSpace.of(spaces.Discrete(3))),
         )
-
-
-def test_the_controller_is_linear_in_z_and_h():
-    torch.manual_seed(0)
-    weights, z, h = torch.randn(3, 10, 2), torch.randn(3, 6, 4), torch.randn(3, 6, 5)
-    inputs = np.concatenate([z, h, np.ones((3, 6, 1))], -1)
-    expected = np.einsum("pbi,pio->pbo", inputs, weights)
-    np.testing.assert_allclose(controller_outputs(weights, z, h), expected, atol=1e-5)
 
 
 def test_move_n_push_pushes_seven_times_in_ten():

@@ -7,8 +7,7 @@ from tests.toy import QUICK, toy
 from tests.toy_envs import Sprites
 from worldmodels import WorldModelsError
 from worldmodels.models import checkpoints
-from worldmodels.models.keypoints import EXTENT, STRAY_WEIGHT, Locate, stray_loss
-from worldmodels.models.vae import VAE
+from worldmodels.models.keypoints import EXTENT, STRAY_WEIGHT, KeypointVae, Locate, stray_loss
 from worldmodels.store import weights
 
 
@@ -29,7 +28,7 @@ def test_the_stray_loss_by_hand():
 
 @pytest.mark.parametrize("shape", [(8, 8, 1), (37, 50, 3)])
 def test_any_shape_comes_back(shape):
-    model, states = VAE(shape, 4, 4, "light", 2), torch.randint(256, (3, *shape))
+    model, states = KeypointVae(shape, 4, 4, 2), torch.randint(256, (3, *shape))
     assert model.decode(model.encode(states)[0]).shape == states.shape
     assert model.losses(states, torch.zeros(3, 4))[0].isfinite().all()
 

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributions import Categorical, MixtureSameFamily, Normal
 
-from worldmodels.models.mdn_rnn import Memory, Mixture
+from worldmodels.models.mdn_rnn import MdnLstm
+from worldmodels.models.memory import Memory, Mixture
 from worldmodels.models.memory_loss import Batch, memory_losses, repeat_last_nll
 from worldmodels.task import ActionSpace
 
@@ -21,7 +22,11 @@ def make(space=SPACES[0], k=K, seed=0, layers=()):
     yes = torch.ones(B, T, dtype=torch.bool)
     z, rewards = torch.randn(B, T + 1, Z), torch.randn(B, T)
     batch = Batch(z, torch.tensor(actions).float(), rewards, rewards > 1, yes, yes)
-    return Memory(Z, ActionSpace.of(space), H, k, layers), batch
+    return MdnLstm(Z, ActionSpace.of(space), H, k, layers), batch
+
+
+def along(model, z, actions):
+    return model.unroll(model.initial(len(z)), z, actions)[1]
 
 
 @settings(max_examples=20)
@@ -36,17 +41,14 @@ def test_one_step_at_a_time_equals_the_sequence_path(space, k, seed, layers):
     with torch.no_grad():
         for parameter in model.lstm.parameters():
             parameter *= 3
-        whole, state = model(batch.z[:, :-1], batch.actions), model.initial_state(B)
-        for t in range(T):
-            state = model.step(batch.z[:, t], batch.actions[:, t], state)
-            one = model.predict(batch.z[:, t], state.h)
-            for a, b in zip((*whole.z, *whole[1:]), (*one.z, *one[1:]), strict=True):
-                torch.testing.assert_close(a[:, t], b, atol=1e-5, rtol=0)
+        arguments = torch.randn(B, 2 * H), batch.z[:, :-1], batch.actions
+        stepped = Memory.unroll(model, *arguments)
+        torch.testing.assert_close(model.unroll(*arguments), stepped, atol=1e-5, rtol=0)
 
 
 def test_the_loss_equals_torchs_mixture():
     model, batch = make()
-    logits, mean, log_std = (x.mT for x in model(batch.z[:, :-1], batch.actions).z)
+    logits, mean, log_std = (x.mT for x in along(model, batch.z[:, :-1], batch.actions).z)
     oracle = MixtureSameFamily(Categorical(logits=logits), Normal(mean, log_std.exp()))
     expected = -oracle.log_prob(batch.z[:, 1:]).mean()
     torch.testing.assert_close(memory_losses(model, batch).nll, expected, atol=1e-5, rtol=0)
@@ -57,25 +59,12 @@ def test_open_loop_equals_feeding_the_means_back_by_hand(k):
     model, batch = make(k=k, layers=[6])
     fed = batch.z[:, :3]
     for t in range(3, T + 1):
-        whole = model(fed, batch.actions[:, :t])
+        whole = along(model, fed, batch.actions[:, :t])
         fed = torch.cat([fed, whole.z.summary()[0][:, -1:]], 1)
     losses = memory_losses(model, batch, T - 3)
     torch.testing.assert_close(losses.drift, (fed[:, 4:] - batch.z[:, 4:]).square().mean())
     torch.testing.assert_close(losses.reward, (whole.reward - batch.rewards).square().mean())
     torch.testing.assert_close(losses.nll, -whole.z.log_prob(batch.z[:, 1:])[:, :3].mean())
-
-
-def test_m_is_shown_the_latents_that_informed_an_action():
-    model, batch = make()
-    informed = torch.zeros(B, T, dtype=torch.bool)
-    informed[0], informed[1, 4] = True, True
-    found = model.open_loop(batch.z, batch.actions, 3, informed).reward
-    torch.testing.assert_close(found[0], model(batch.z[:, :-1], batch.actions).reward[0])
-    batch.z[1:, 4] += 1
-    moved = model.open_loop(batch.z, batch.actions, 3, informed).reward != found
-    assert moved[1].tolist() == [False] * 4 + [True] * (T - 4) and not moved[2:].any()
-    losses = [memory_losses(model, batch._replace(informed=x), T - 3) for x in (informed, None)]
-    assert losses[0].reward != losses[1].reward
 
 
 def test_padding_adds_nothing():
@@ -91,9 +80,9 @@ def test_padding_adds_nothing():
 
 def test_one_row_cannot_affect_another():
     model, batch = make()
-    before = model(batch.z[:, :-1], batch.actions).reward
+    before = along(model, batch.z[:, :-1], batch.actions).reward
     batch.z[1] += 1
-    after = model(batch.z[:, :-1], batch.actions).reward
+    after = along(model, batch.z[:, :-1], batch.actions).reward
     assert torch.equal(before[0], after[0])
     assert not torch.equal(before[1], after[1])
 
@@ -116,9 +105,9 @@ def test_temperature_sharpens_the_weights_and_scales_the_variance(temperature):
 
 def test_new_reward_units_keep_the_predictions():
     model, batch = make()
-    before = model(batch.z[:, :-1], batch.actions).reward
-    model.rescale_rewards(3.0, 7.0, keep_predictions=True)
-    torch.testing.assert_close(model(batch.z[:, :-1], batch.actions).reward, before)
+    before = along(model, batch.z[:, :-1], batch.actions).reward
+    model.rescale_rewards(3.0, 7.0, trained=True)
+    torch.testing.assert_close(along(model, batch.z[:, :-1], batch.actions).reward, before)
 
 
 def test_the_repeat_last_baseline():
@@ -126,3 +115,17 @@ def test_the_repeat_last_baseline():
     change = batch.z.diff(dim=1)
     expected = -Normal(0, change.square().mean((0, 1)).sqrt()).log_prob(change).mean()
     torch.testing.assert_close(repeat_last_nll(batch, fit_spread=True), expected)
+
+
+def test_m_is_shown_the_latents_that_informed_an_action():
+    model, batch = make()
+    informed = torch.zeros(B, T, dtype=torch.bool)
+    informed[0], informed[1, 4] = True, True
+    fed = batch.z[:, :3]
+    for t in range(3, T):
+        mean = along(model, fed, batch.actions[:, :t]).z.summary()[0][:, -1]
+        fed = torch.cat([fed, torch.where(informed[:, [t]], batch.z[:, t], mean)[:, None]], 1)
+    expected = (along(model, fed, batch.actions).reward - batch.rewards).square().mean()
+    losses = [memory_losses(model, batch._replace(informed=x), T - 3) for x in (informed, None)]
+    torch.testing.assert_close(losses[0].reward, expected)
+    assert abs(losses[1].reward - expected) > 1e-4

@@ -2,20 +2,27 @@ import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
 
+from worldmodels.models.kinds import new_vae
 from worldmodels.models.patches import from_patches, to_patches
-from worldmodels.models.vae import VAE
+
+
+def make(shape, latent_dim, channels, decoder, **more):
+    sizes = {"latent_dim": latent_dim, "channels": channels, "decoder": decoder}
+    return new_vae({"state_shape": shape} | sizes | more)
 
 
 def test_the_papers_network_has_the_papers_parameter_count():
-    assert sum(p.numel() for p in VAE((64, 64, 3), 32, 32, "paper").parameters()) == 4_348_547
+    assert sum(p.numel() for p in make((64, 64, 3), 32, 32, "paper").parameters()) == 4_348_547
 
 
-@pytest.mark.parametrize("shape", [(64, 64, 3), (8, 8, 1), (84, 84, 1), (37, 120, 3), (5,)])
-@pytest.mark.parametrize("decoder", ["light", "paper"])
+@pytest.mark.parametrize(
+    ("shape", "decoder"),
+    [(shape, "light") for shape in [(64, 64, 3), (8, 8, 1), (84, 84, 1), (37, 120, 3), (5,)]]
+    + [((64, 64, 3), "paper"), ((64, 64, 1), "paper")],
+)
 def test_any_shape_comes_back_and_every_pixel_is_seen(shape, decoder):
     torch.manual_seed(0)
-    shape = (64, 64, shape[-1] % 2 * 2 + 1) if decoder == "paper" else shape
-    model = VAE(shape, 6, 8, decoder)
+    model = make(shape, 6, 8, decoder)
     states = (torch.rand(16, *shape) * 255).requires_grad_()
     mean, _ = model.encode(states)
     assert model.decode(mean).shape == states.shape
@@ -28,7 +35,7 @@ def test_any_shape_comes_back_and_every_pixel_is_seen(shape, decoder):
 @pytest.mark.parametrize("patch_size", [0, 4])
 def test_losses_against_independent_formulas(patch_size):
     torch.manual_seed(0)
-    model = VAE((16, 24, 3), 4, 4, "light", patch_size=patch_size)
+    model = make((16, 24, 3), 4, 4, "light", patch_size=patch_size)
     for weight in model.decoder.parameters():
         weight.data /= 2  # so that decoding clips no pixel
     states, noise = torch.randint(256, (3, 16, 24, 3), dtype=torch.uint8), torch.randn(3, 4)
@@ -54,7 +61,7 @@ def test_patches_are_the_frames_squares_in_reading_order():
 @pytest.mark.parametrize(("patch_size", "highlight"), [(0, 0), (0, 3), (4, 0), (4, 3)])
 def test_the_fast_errors_have_the_plain_ones_values_and_gradients(patch_size, highlight):
     torch.manual_seed(0)
-    model = VAE((16, 24, 3), 5, 4, "light", patch_size=patch_size)
+    model = make((16, 24, 3), 5, 4, "light", patch_size=patch_size)
     states, noise = torch.randint(256, (3, 16, 24, 3), dtype=torch.uint8), torch.randn(3, 5)
     mean, log_var = model.encode(states)
     painted, wanted = model.decoder(mean + (log_var / 2).exp() * noise), states / 255 - 0.5

@@ -45,7 +45,7 @@ def test_the_column_t_plus_8_shows_step_t_plus_8(finished, memory):
     actions = torch.tensor(data["actions"][first:]).float()[None]
     with torch.no_grad():
         for t in range(3, 11):
-            mixture = memory(z, actions[:, :t]).z
+            mixture = memory.unroll(memory.initial(1), z, actions[:, :t])[1].z
             z = torch.cat([z, (mixture.logits.softmax(-2) * mixture.mean).sum(-2)[:, -1:]], 1)
     plot_z = []
     vae = checkpoints.vae_from(weights.load(finished / "vae.safetensors", "vae"))

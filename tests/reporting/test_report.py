@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import worldmodels
 from tests.toy import FIXTURES, QUICK, toy, wm, write_numbered
 from worldmodels import WorldModelsError, load_config
-from worldmodels.models.mdn_rnn import Memory
+from worldmodels.models.mdn_rnn import MdnLstm
 from worldmodels.plots.learning_curve import learning_curve
 from worldmodels.reporting.advice import Evidence, findings
 from worldmodels.reporting.probes import HorizonErrors, horizon_errors, unexplained_share
@@ -82,7 +82,7 @@ def test_published_results_are_marked(preset, marks):
 
 
 def test_errors_by_horizon_for_a_model_that_counts(tmp_path):
-    memory = Memory(3, ActionSpace.spanning(np.array([0]), np.array([29])), 4, 0)
+    memory = MdnLstm(3, ActionSpace.spanning(np.array([0]), np.array([29])), 4, 0)
     with torch.no_grad():
         memory.skip.fill_(1)
         memory.latent_head.weight.zero_()

@@ -7,8 +7,8 @@ from PIL import Image, ImageSequence
 import worldmodels
 from tests.toy import QUICK, toy, wm
 from worldmodels import WorldModelsError
-from worldmodels.dreams.dream import Dream
-from worldmodels.models.mdn_rnn import Memory
+from worldmodels.dreams.dream import Sampling
+from worldmodels.models.mdn_rnn import MdnLstm
 from worldmodels.stages.film_dream import dream_along
 from worldmodels.task import ActionSpace
 
@@ -32,14 +32,16 @@ def test_the_left_panel_is_the_real_episode(finished, name):
 
 def test_the_dream_sees_reality_only_when_it_says_so():
     torch.manual_seed(0)
-    memory = Memory(3, ActionSpace.spanning(np.array([-1.0]), np.array([1.0])), 8, 2)
+    memory = MdnLstm(3, ActionSpace.spanning(np.array([-1.0]), np.array([1.0])), 8, 2)
     seen, actions, rng = torch.randn(9, 3), torch.rand(9, 1), np.random.default_rng(0)
-    dreamt, ages = dream_along(Dream(memory, 0.0), seen, actions, 2, 3, rng)
+    dreamt, ages = dream_along(memory, seen, actions, 2, 3, Sampling(0.0), rng)
     assert ages == [0, 0, 0, 1, 2, 3, 0, 1, 2]
     assert (dreamt == seen).all(1).tolist() == [age == 0 for age in ages]
     with torch.no_grad():
-        means = memory(seen[None], actions[None]).z.summary()[0][0]
-        own = memory(torch.cat([seen[:3], dreamt[3:5]])[None], actions[None, :5]).z.summary()[0][0]
+        means = memory.unroll(memory.initial(1), seen[None], actions[None])[1].z.summary()[0][0]
+        own = memory.unroll(
+            memory.initial(1), torch.cat([seen[:3], dreamt[3:5]])[None], actions[None, :5]
+        )[1].z.summary()[0][0]
     torch.testing.assert_close(dreamt[[3, 7]], means[[2, 6]], atol=1e-5, rtol=0)
     torch.testing.assert_close(dreamt[5], own[4], atol=1e-5, rtol=0)
 

@@ -1,5 +1,4 @@
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,10 +51,9 @@ def test_hard_episodes_are_those_that_were_failed(monkeypatch, rarity):
         return np.where(played[-1] % rarity, 0.0, -100)
 
     monkeypatch.setattr(fitness.RealFitness, "_returns", returns)
-    run = SimpleNamespace(seed=0, round=1, env=toy().general)
-    score = fitness.RealFitness(run, None, each=3, hard=2)
+    score = fitness.RealFitness(None, None, seed=0, each=3, hard=2)
     for generation in range(20):
-        score(np.ones((8, 1, 1)), generation)
+        score(np.ones((8, 1)), generation)
     second, first = played.pop(11), played.pop(0)
     assert len({*first, *second}) == 128
     seeds = np.reshape(played, (20, 8, 3))

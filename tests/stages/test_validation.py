@@ -5,6 +5,7 @@ import pytest
 
 import worldmodels
 from tests.toy import QUICK, toy
+from worldmodels.agents.jobs import Play
 from worldmodels.models import checkpoints
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.validation import keep_if_best
@@ -55,9 +56,11 @@ def test_a_score_without_noise_is_no_record_for_one_with_it(run, finished):
 
 def test_real_candidates_meet_the_same_noise(run, finished):
     agent = always(3, finished)
-    population = checkpoints.unbundle(agent)[2].arrays["weights"][None].repeat(2, 0)
+    population = checkpoints.unbundle(agent)[2].arrays["weights"].reshape(1, -1).repeat(2, 0)
+    request = Play(run.env, agent, ())
     steady, shaky = (
-        fitness.RealFitness(run, agent, 32, noise=noise)(population, 0) for noise in (0, 0.4)
+        fitness.RealFitness(run.compute.workers, request.with_noise(noise), 0, 32)(population, 0)
+        for noise in (0, 0.4)
     )
     assert shaky[0] == shaky[1]
     # A random action earns 3/8 less than the best.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from worldmodels import seeding
 from worldmodels.agents.explorers import RandomAgent
@@ -14,9 +15,8 @@ from worldmodels.envs import adapters
 from worldmodels.episode import Episode
 from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
-from worldmodels.models.controller import controller_outputs
-from worldmodels.models.mdn_rnn import Memory, State
-from worldmodels.models.vae import VAE
+from worldmodels.models.memory import Memory, features_of, watch
+from worldmodels.models.vision import Vision
 from worldmodels.task import Task
 from worldmodels.weights import Weights
 
@@ -26,31 +26,32 @@ class Mind:
 
     def __init__(self, agent: Weights) -> None:
         vae, memory, controller = checkpoints.unbundle(agent)
-        self.vae, self.memory = checkpoints.vae_from(vae), checkpoints.memory_from(memory)
+        self.vae = checkpoints.vae_from(vae)
+        self.memory = checkpoints.memory_from(memory)
+        space = self.memory.codec.space
         with checkpoints.interpreting(agent):
             self.task = Task.model_validate(controller.meta["task"])
             self.codec = ActionCodec(
-                self.memory.codec.space,
-                adapters.action_map(controller.meta["action_map"], self.memory.codec.space),
+                space, adapters.action_map(controller.meta["action_map"], space)
             )
-            inputs = self.vae.latent_dim + self.memory.hidden_units + 1
-            weights = checkpoints.tensors_of(controller.arrays)["weights"]
-            self.controller = weights.view(inputs, self.codec.n_outputs)
+        self.controller = checkpoints.controller_from(controller, self.memory, self.codec)
+
+    @torch.no_grad()
+    def actions(self, features: Tensor) -> np.ndarray:
+        return self.codec.actions(self.controller(features)).numpy()
 
     def policy(self, options: PolicyOptions) -> "MindPolicy":
-        count, scales = len(options.seeds), options.noise
-        noise = None if scales is None else Noise(self.codec, scales, options.hold, options.seeds)
-        return MindPolicy(self, count, controllers=options.controllers, noise=noise)
+        return MindPolicy(self, options)
 
 
 @torch.inference_mode()
-def features(vae: VAE, memory: Memory, episode: Episode) -> np.ndarray:
+def features(vae: Vision, memory: Memory, episode: Episode) -> np.ndarray:
     """[z, h] at each of an episode's states, the final one included."""
     final = [] if episode.final_state is None else [episode.final_state[None]]
     frames = torch.from_numpy(np.concatenate([episode.states, *final]))
     z = torch.cat([vae.encode(part)[0] for part in frames.split(64)])
-    h = memory.remember(z[None, : len(episode)], torch.from_numpy(episode.actions)[None].float())[0]
-    return torch.cat([z, torch.cat([torch.zeros_like(h[:1]), h])[: len(z)]], 1).numpy()
+    actions = torch.from_numpy(episode.actions).float()
+    return features_of(memory, z, watch(memory, z[None], actions[None])[0]).numpy()
 
 
 class Noise:
@@ -98,32 +99,32 @@ class Noise:
 
 
 class MindPolicy:
-    """A mind playing a batch of episodes, optionally with its own `controllers` in each."""
+    """A mind playing a batch of episodes, optionally with other `controllers` than its own."""
 
-    def __init__(
-        self,
-        mind: Mind,
-        episodes: int,
-        *,
-        controllers: np.ndarray | None = None,
-        noise: Noise | None = None,
-    ) -> None:
-        self._mind, self._noise = mind, noise
-        self._state = mind.memory.initial_state(episodes)
-        shared = mind.controller.expand(episodes, -1, -1)
-        self._controllers = shared if controllers is None else torch.from_numpy(controllers)
+    def __init__(self, mind: Mind, options: PolicyOptions) -> None:
+        self._mind = mind
+        self._controllers = options.controllers
+        self.state = mind.memory.initial(len(options.seeds)).detach().clone()
+        self._noise = None
+        if options.noise is not None:
+            self._noise = Noise(mind.codec, options.noise, options.hold, options.seeds)
 
     @torch.inference_mode()
     def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        mind, index = self._mind, torch.from_numpy(rows)
+        mind = self._mind
         z, _ = mind.vae.encode(torch.from_numpy(states))
-        before = State(self._state.h[index], self._state.c[index])
-        outputs = controller_outputs(self._controllers[index], z[:, None], before.h[:, None])[:, 0]
+        before = self.state[rows]
+        seen = features_of(mind.memory, z, before)
+        if self._controllers is None:
+            outputs = mind.controller(seen)
+        else:
+            parameters = torch.from_numpy(self._controllers[rows])
+            outputs = mind.controller.population(parameters, seen[:, None])[:, 0]
         if self._noise is None:
             actions = mind.codec.actions(outputs)
         else:
             actions = self._noise.actions(outputs, rows)
-        self._state.h[index], self._state.c[index] = mind.memory.step(z, actions, before)
+        self.state[rows] = mind.memory.advance(before, z, actions)
         return actions.numpy()
 
     def annotate(self, episodes: list[Episode]) -> list[Episode]:

@@ -1,77 +1,147 @@
-"""Dreams as jobs for workers."""
+"""The imagined returns of many controllers or plans, as jobs for workers."""
 
+import copy
 import math
+import uuid
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.dreams.cpu import FastDream
-from worldmodels.dreams.dream import Dream, Starts, Trial, dream_returns, plan_returns
-from worldmodels.envs import adapters
+from worldmodels.dreams.cpu import imagine_fused
+from worldmodels.dreams.dream import Policy, Sampling, Starts, imagine
+from worldmodels.dreams.returns import Objective, returns
 from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
-from worldmodels.runs.folder import RunFolder
+from worldmodels.models.controller import Controller
+from worldmodels.models.mdn_rnn import MdnLstm
+from worldmodels.models.memory import Memory
 from worldmodels.weights import Weights
+from worldmodels.workers.compute import Compute
 from worldmodels.workers.jobs import Shared
 from worldmodels.workers.threads import torch_threads
 
 JOB_DREAMS = 384  # enough for efficient matrix products, and few enough to stay in the cache
 
 
-class _Job(NamedTuple):
-    players: np.ndarray
-    planned: bool
-    starts: list[np.ndarray]
-    trial: Trial
-    rng: np.random.Generator
+@dataclass(frozen=True)
+class Trial:
+    """How each candidate is tried in the dream."""
+
+    horizon: int
+    sampling: Sampling
+    objective: Objective
+    action_noise: float = 0.0  # the deviation of correlated noise on C's outputs
+    random_actions: float = 0.0  # the share of discrete actions that are replaced
+
+
+class Models(NamedTuple):
+    memory: Memory
+    controller: Controller
+    codec: ActionCodec
+
+
+@torch.inference_mode()
+def dream_returns(
+    models: Models,
+    candidates: Tensor,
+    starts: Starts,
+    surprises: Tensor,
+    trial: Trial,
+    rng: np.random.Generator,
+) -> Tensor:
+    """`[P, B]`, for controllers' parameters `[P, N]` or plans of actions `[P, T, A]`."""
+    # Every candidate meets the same starts and the same noise, so ranks reflect skill, not luck.
+    memory = models.memory
+    count = len(starts.z)
+    noise = trial.sampling.noise(memory, count, trial.horizon, rng)
+    drawn = noise.normal[:, : surprises.shape[1]]
+    drawn.copy_(torch.where(surprises.isnan(), drawn, surprises))
+    policy = (
+        _planned(candidates, count)
+        if candidates.ndim == 3
+        else _steered(models, candidates, count, trial, rng)
+    )
+    rows = np.tile(np.arange(count), len(candidates))
+    arguments = policy, starts.take(rows), noise.repeat(len(candidates))
+    if type(memory) is MdnLstm and memory.device.type == "cpu" and noise.uniform is None:
+        trajectory = imagine_fused(memory, *arguments)
+    else:
+        trajectory = imagine(memory, *arguments)
+    return returns(trajectory, trial.objective).view(len(candidates), count)
+
+
+def _planned(plans: Tensor, count: int) -> Policy:
+    return lambda t, _: plans[:, t].repeat_interleave(count, 0)
+
+
+def _steered(
+    models: Models, population: Tensor, count: int, trial: Trial, rng: np.random.Generator
+) -> Policy:
+    drift = seeding.correlated_noise(rng, (count, models.codec.n_outputs))
+    # Noise that drowns the outputs picks a discrete action at random.
+    drowned = rng.random((trial.horizon, count, 1)) < trial.random_actions
+    scaled = np.stack(list(islice(drift, trial.horizon))) * np.where(
+        drowned, 1e9, trial.action_noise
+    )
+    noise = torch.from_numpy(scaled.astype(np.float32)).to(population.device)
+
+    def act(t: int, features: Tensor) -> Tensor:
+        outputs = models.controller.population(population, features.unflatten(0, (-1, count)))
+        return models.codec.actions(outputs, noise[t]).flatten(0, 1)
+
+    return act
 
 
 class Dreamers:
-    def __init__(self, run: RunFolder, memory: Weights, starts: Starts, temperature: float) -> None:
-        self._starts, settings = [part.cpu().numpy() for part in starts], run.config.es_training
-        compute = run.compute.for_networks()
-        self._workers, device = compute.workers, compute.device
+    """Holds the starts, and shares them out. The split never depends on the number of workers."""
+
+    def __init__(
+        self,
+        compute: Compute,
+        memory: Weights,
+        controller: Controller,
+        codec: ActionCodec,
+        starts: Starts,
+        surprises: Tensor,
+    ) -> None:
+        compute = compute.for_networks()
+        self.count = len(starts.z)
+        self._workers = compute.workers
+        self._starts = [part.cpu().numpy() for part in (*starts, surprises)]
         # An accelerator is fastest with everything at once.
-        self._job_size = JOB_DREAMS if device.type == "cpu" else 64 * JOB_DREAMS
-        kind = temperature, settings.sampling, settings.action_map
-        build = partial(_build, memory, device, *kind)
-        self._shared = Shared(seeding.fingerprint(memory.key, *kind), build)
+        self._job_size = JOB_DREAMS if compute.device.type == "cpu" else 64 * JOB_DREAMS
+        build = partial(_build, memory, controller, codec, compute.device)
+        self._shared = Shared(uuid.uuid4().hex, build)
 
     def returns(
-        self,
-        players: np.ndarray,
-        rows: np.ndarray,
-        trial: Trial,
-        rng: np.random.Generator,
-        *,
-        planned: bool = False,
+        self, candidates: np.ndarray, rows: np.ndarray, trial: Trial, rng: np.random.Generator
     ) -> np.ndarray:
-        """`[P, len(rows)]` for controllers, or for sequences of actions if they are `planned`.
-        How the starts are split into jobs does not depend on the number of workers."""
-        count = min(math.ceil(len(rows) * len(players) / self._job_size), len(rows))
+        """`dream_returns` from the starts `rows`."""
+        count = min(math.ceil(len(rows) * len(candidates) / self._job_size), len(rows))
         jobs = (
-            _Job(players, planned, [part[some] for part in self._starts], trial, own_rng)
+            ([candidates, *(part[some] for part in self._starts)], trial, own_rng)
             for some, own_rng in zip(np.array_split(rows, count), rng.spawn(count), strict=True)
         )
         return np.hstack(list(self._workers.map(_dream, self._shared, jobs)))
 
 
 def _build(
-    memory: Weights, device: torch.device, temperature: float, sampling: str, action_map: str
-) -> tuple[Dream, ActionCodec]:
+    memory: Weights, controller: Controller, codec: ActionCodec, device: torch.device
+) -> Models:
     model = checkpoints.place(checkpoints.memory_from(memory), device)
-    fast = device.type == "cpu" and sampling != "mixture"
-    dream = FastDream(model, temperature) if fast else Dream(model, temperature, sampling)
-    return dream, ActionCodec(model.codec.space, adapters.action_map(action_map, model.codec.space))
+    return Models(model, copy.deepcopy(controller).to(device), codec)
 
 
-def _dream(held: tuple[Dream, ActionCodec], job: _Job) -> np.ndarray:
-    dream, codec = held
-    device = dream.memory.skip.device
-    players, *starts = (torch.tensor(x, device=device) for x in (job.players, *job.starts))
-    run = partial(plan_returns, dream) if job.planned else partial(dream_returns, dream, codec)
+def _dream(models: Models, job: tuple[list[np.ndarray], Trial, np.random.Generator]) -> np.ndarray:
+    arrays, trial, rng = job
+    candidates, z, state, surprises = (torch.tensor(x, device=models.memory.device) for x in arrays)
     with torch_threads(1):
-        return run(players, Starts(*starts), job.trial, job.rng).cpu().numpy()
+        return (
+            dream_returns(models, candidates, Starts(z, state), surprises, trial, rng).cpu().numpy()
+        )

@@ -1,4 +1,8 @@
 """V, M and C. Torch only, no I/O.
 
-Shapes: `B` batch, `T` steps, `Z` latent, `H` hidden, `K` mixtures, `A` action, `P` population.
+`vision`, `memory` and `controller` hold the three interfaces, and `kinds` the tables of what
+implements them.
+
+Shapes: `B` batch, `T` steps, `Z` latent, `H` hidden, `F` features, `K` mixtures, `A` action,
+`P` population, `N` parameters.
 """

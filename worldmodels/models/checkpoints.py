@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,25 +10,18 @@ import torch
 from torch import nn
 
 from worldmodels.errors import WorldModelsError
-from worldmodels.models.mdn_rnn import Memory
-from worldmodels.models.vae import VAE
-from worldmodels.task import ActionSpace
+from worldmodels.models.actions import ActionCodec
+from worldmodels.models.controller import Controller
+from worldmodels.models.kinds import Sizes, new_controller, new_memory, new_vae
+from worldmodels.models.memory import Memory
+from worldmodels.models.vision import Vision
 from worldmodels.weights import Weights, check_pair, prefixed
 
 Model = TypeVar("Model", bound=nn.Module)
 PARTS = ("vae", "memory", "controller")
 
 
-def new_vae(sizes: dict[str, Any]) -> VAE:
-    return VAE(**sizes)
-
-
-def new_memory(sizes: dict[str, Any]) -> Memory:
-    space: Any = ActionSpace.model_validate(sizes["action_space"])
-    return Memory(**sizes | {"action_space": space})
-
-
-def vae_from(weights: Weights) -> VAE:
+def vae_from(weights: Weights) -> Vision:
     return restore(new_vae, weights)
 
 
@@ -35,13 +29,22 @@ def memory_from(weights: Weights) -> Memory:
     return restore(new_memory, weights)
 
 
-def restore(new: Callable[[dict[str, Any]], Model], weights: Weights) -> Model:
+def controller_from(weights: Weights, memory: Memory, codec: ActionCodec) -> Controller:
+    sizes = controller_sizes(memory, codec) | weights.meta.get("model", {})
+    return restore(new_controller, replace(weights, meta={"model": sizes}))
+
+
+def controller_sizes(memory: Memory, codec: ActionCodec) -> dict[str, int]:
+    return {"n_features": memory.latent_dim + memory.hidden_units, "n_outputs": codec.n_outputs}
+
+
+def restore(new: Callable[[Sizes], Model], weights: Weights) -> Model:
     with interpreting(weights):
         # On the meta device, sizes that the arrays do not back up cost no memory.
         with torch.device("meta"):
             model = new(weights.meta["model"])
         model.load_state_dict(tensors_of(weights.arrays), assign=True)
-    return place(model, torch.device("cpu"))
+    return place(model, torch.device("cpu")).eval()
 
 
 def place(model: Model, device: torch.device) -> Model:
@@ -90,7 +93,7 @@ def part_of(agent: Weights, name: str) -> Weights:
         return Weights(name, agent.under(name), agent.meta[name], agent.origin)
 
 
-def world_model_in(agent: Weights) -> tuple[VAE, Memory]:
+def world_model_in(agent: Weights) -> tuple[Vision, Memory]:
     return vae_from(part_of(agent, "vae")), memory_from(part_of(agent, "memory"))
 
 
@@ -103,16 +106,19 @@ def unbundle(agent: Weights) -> list[Weights]:
 
 
 def adam_arrays(optimiser: torch.optim.Optimizer, model: nn.Module) -> dict[str, np.ndarray]:
+    names = [name for name, _ in model.named_parameters()]
     return {
-        f"adam.{name}.{key}": value.cpu().numpy()
-        for name, parameter in model.named_parameters()
-        for key, value in optimiser.state.get(parameter, {}).items()
+        f"adam.{names[index]}.{key}": value.cpu().numpy()
+        for index, moments in optimiser.state_dict()["state"].items()
+        for key, value in moments.items()
     }
 
 
 def restore_adam(optimiser: torch.optim.Optimizer, model: nn.Module, state: Weights) -> None:
-    for name, parameter in model.named_parameters():
-        for key, value in tensors_of(state.under(f"adam.{name}")).items():
-            # Fused Adam walks raw memory, so its moments must be laid out like the weights.
-            home = parameter.new_empty(()) if key == "step" else torch.empty_like(parameter)
-            optimiser.state[parameter][key] = home.copy_(value)
+    moments = {
+        # Fused Adam walks raw memory, so its moments must be laid out like the weights.
+        index: {k: x if k == "step" else torch.empty_like(weight).copy_(x) for k, x in own.items()}
+        for index, (name, weight) in enumerate(model.named_parameters())
+        if (own := tensors_of(state.under(f"adam.{name}")))
+    }
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})

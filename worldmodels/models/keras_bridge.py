@@ -5,7 +5,7 @@ Frames are channels-last floats from 0 to 1. The encoder returns `[mean, log_var
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from worldmodels.episode import digest
 from worldmodels.errors import WorldModelsError, missing_extra
 from worldmodels.models import checkpoints
 from worldmodels.models.keypoints import Locate, Paint
+from worldmodels.models.patches import PatchVae
 from worldmodels.models.vae import CentredSigmoid, Grid
 from worldmodels.weights import Weights
 
@@ -29,7 +30,8 @@ def keras_models(vae: Weights) -> dict[str, Any]:
     offset, scale = model.offset.numpy(), model.scale.numpy()
 
     states = keras.Input(model.state_shape)
-    if size := model.patch_size:
+    size = model.patch_size if isinstance(model, PatchVae) else 0
+    if size:
         height, width, channels = model.state_shape
         grid = height // size, size, width // size, size * channels
         x = layers.Permute((1, 3, 2, 4))(layers.Reshape(grid)(layers.Rescaling(1, -0.5)(states)))
@@ -38,8 +40,8 @@ def keras_models(vae: Weights) -> dict[str, Any]:
         x = layers.Rescaling(2, -1)(states)
     else:
         x = _dense(keras, states, np.diag(1 / scale), -offset / scale)
-    x = _translate(keras, model.encoder[:-1], x)
-    last: Any = model.encoder[-1]
+    *before, last = cast(Any, model.encoder)
+    x = _translate(keras, before, x)
     if isinstance(last, Locate):
         encoder = keras.Model(states, _locate(keras, last, x))
     else:

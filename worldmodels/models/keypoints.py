@@ -5,10 +5,13 @@ spreads a small sprite's position over many dimensions, from which no linear map
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
+
+from worldmodels.models.vae import Convolutional
 
 CELL = 4  # pixels to a side of the cells that both networks work on
 EXTENT = 3.0  # positions run from -EXTENT to EXTENT, which gives them a variance near 1
@@ -81,27 +84,32 @@ def stray_loss(frames: Tensor, z: Tensor, keypoints: int) -> Tensor:
     return STRAY_WEIGHT * (mass.flatten(1) * nearest).sum(1)
 
 
-def keypoint_networks(
-    shape: tuple[int, ...], latent_dim: int, channels: int, keypoints: int
-) -> tuple[nn.Sequential, nn.Sequential]:
-    """The encoder and the decoder."""
-    size, depth = [math.ceil(side / CELL) for side in shape[:2]], 2 * channels
-    encoder = nn.Sequential(
-        nn.Conv2d(shape[2], depth, 2 * CELL - 1, CELL, CELL - 1),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(depth, depth, 3, 1, 1),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(depth, depth, 3, 1, 1),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(depth, latent_dim - keypoints, 3, 1, 1),
-        Locate(keypoints, latent_dim, *size),
-    )
-    decoder = nn.Sequential(
-        Paint(keypoints, latent_dim, size[0], size[1], depth),
-        nn.ReLU(),
-        nn.Conv2d(depth, depth, 3, 1, 1),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(depth, CELL**2 * shape[2], 3, 1, 1),
-        nn.PixelShuffle(CELL),
-    )
-    return encoder, decoder
+class KeypointVae(Convolutional):
+    def __init__(
+        self, state_shape: Sequence[int], latent_dim: int, channels: int, keypoints: int
+    ) -> None:
+        super().__init__(state_shape, latent_dim)
+        self.keypoints = keypoints
+        size = [math.ceil(side / CELL) for side in state_shape[:2]]
+        depth = 2 * channels
+        self.encoder = nn.Sequential(
+            nn.Conv2d(state_shape[2], depth, 2 * CELL - 1, CELL, CELL - 1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(depth, depth, 3, 1, 1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(depth, depth, 3, 1, 1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(depth, latent_dim - keypoints, 3, 1, 1),
+            Locate(keypoints, latent_dim, *size),
+        )
+        self.decoder = nn.Sequential(
+            Paint(keypoints, latent_dim, size[0], size[1], depth),
+            nn.ReLU(),
+            nn.Conv2d(depth, depth, 3, 1, 1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(depth, CELL**2 * state_shape[2], 3, 1, 1),
+            nn.PixelShuffle(CELL),
+        )
+
+    def error(self, painted: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+        return super().error(painted, x, mean) + stray_loss(x, mean, self.keypoints)

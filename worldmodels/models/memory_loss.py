@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from worldmodels.models.mdn_rnn import Memory, Mixture
+from worldmodels.models.memory import Memory, Mixture
 
 
 class Batch(NamedTuple):
@@ -35,23 +35,31 @@ def memory_losses(model: Memory, batch: Batch, open_loop_steps: int = 0) -> Loss
     But it is shown whatever the actor looked at. An informed action gives away what M has not seen:
     an agent turns because a fireball is coming. M would learn that as the action's effect.
     """
-    seen, targets = batch.actions.shape[1] - open_loop_steps, batch.z[:, 1:]
-    if open_loop_steps:
-        shown = torch.zeros_like(batch.mask) if batch.informed is None else batch.informed
-        mixture, reward, end_logit = model.open_loop(batch.z, batch.actions, seen, shown)
-    else:
-        mixture, reward, end_logit = model(batch.z[:, :-1], batch.actions)
-    drift = torch.zeros_like(reward[0, 0])
-    if open_loop_steps:
-        errors = mixture.average()[:, seen:] - targets[:, seen:]
-        drift = _mean(errors.square().mean(-1), batch.next_mask[:, seen:])
-        mixture = Mixture(*(part[:, :seen] for part in mixture))
-    ended = binary_cross_entropy_with_logits(end_logit, batch.terminated.float(), reduction="none")
+    z = batch.z
+    seen = batch.actions.shape[1] - open_loop_steps
+    state, watched = model.unroll(model.initial(len(z)), z[:, :seen], batch.actions[:, :seen])
+    nll = -watched.z.log_prob(z[:, 1 : seen + 1]).mean(-1)
+    rewards = [watched.reward]
+    end_logits = [watched.end_logit]
+    drifts = [nll[:, :0]]
+    dreamt = Mixture(*(part[:, -1] for part in watched.z)).average()
+    for t in range(seen, seen + open_loop_steps):
+        if batch.informed is not None:
+            dreamt = torch.where(batch.informed[:, t, None], z[:, t], dreamt)
+        state, prediction = model.step(state, dreamt, batch.actions[:, t])
+        dreamt = prediction.z.average()
+        rewards.append(prediction.reward[:, None])
+        end_logits.append(prediction.end_logit[:, None])
+        drifts.append((dreamt - z[:, t + 1]).square().mean(-1, keepdim=True))
+    missed = (torch.cat(rewards, 1) - batch.rewards) / model.reward_std
+    ended = binary_cross_entropy_with_logits(
+        torch.cat(end_logits, 1), batch.terminated.float(), reduction="none"
+    )
     return Losses(
-        _mean(-mixture.log_prob(targets[:, :seen]).mean(-1), batch.next_mask[:, :seen]),
-        _mean(((reward - batch.rewards) / model.reward_std).square(), batch.mask),
+        _mean(nll, batch.next_mask[:, :seen]),
+        _mean(missed.square(), batch.mask),
         _mean(ended, batch.mask),
-        drift,
+        _mean(torch.cat(drifts, 1), batch.next_mask[:, seen:]),
     )
 
 

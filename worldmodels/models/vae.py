@@ -1,140 +1,43 @@
-"""V: a variational autoencoder from one state to a latent vector z."""
+"""The plain kinds of V: dense for vectors, and convolutional for frames."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from worldmodels.models.keypoints import keypoint_networks, stray_loss
-from worldmodels.models.patch_loss import PatchLoss
-from worldmodels.models.patches import from_patches, patch_networks, to_patches
+from worldmodels.models.vision import Vision
 
 DENSE_WIDTH = 256
-# A vector has few numbers, so unweighted its error would lose to the KL and z would be noise.
-VECTOR_ERROR_WEIGHT = 100
 
 
-class VAE(nn.Module):
-    """Convolutional for uint8 frames `[height, width, channels]`, dense for vectors.
+class DenseVae(Vision):
+    def __init__(self, state_shape: Sequence[int], latent_dim: int) -> None:
+        super().__init__(state_shape, latent_dim)
+        (length,) = state_shape
+        self.encoder = _dense(length, 2 * latent_dim)
+        self.decoder = _dense(latent_dim, length)
 
-    `channels` is the first layer's width: 32 with the "paper" decoder is the paper's network.
-    """
 
-    offset: Tensor
-    scale: Tensor
+class Convolutional(Vision):
+    """Its encoder sees frames from -1 to 1, and its decoder may paint past their edges."""
+
+    def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return super().posterior(x * 2)
+
+    def paint(self, z: Tensor) -> Tensor:
+        return self.decoder(z)[:, :, : self.state_shape[0], : self.state_shape[1]]
+
+
+class ConvVae(Convolutional):
+    """`channels` is the first layer's width: 32 with the "paper" decoder is the paper's network."""
 
     def __init__(
-        self,
-        state_shape: Sequence[int],
-        latent_dim: int,
-        channels: int,
-        decoder: str,
-        keypoints: int = 0,
-        patch_size: int = 0,
+        self, state_shape: Sequence[int], latent_dim: int, channels: int, decoder: str
     ) -> None:
-        super().__init__()
-        self.state_shape, self.latent_dim = tuple(state_shape), latent_dim
-        self.pixels, self.keypoints = len(state_shape) == 3, keypoints
-        self.patch_size = patch_size
-        if patch_size:
-            self.encoder, self.decoder = patch_networks(
-                self.state_shape, latent_dim, channels, patch_size
-            )
-        elif keypoints:
-            self.encoder, self.decoder = keypoint_networks(
-                self.state_shape, latent_dim, channels, keypoints
-            )
-        elif self.pixels:
-            self.encoder = _conv_encoder(self.state_shape, latent_dim, channels)
-            make = _paper_decoder if decoder == "paper" else _light_decoder
-            self.decoder = make(self.state_shape, latent_dim, channels)
-        else:
-            self.encoder = _dense(state_shape[0], 2 * latent_dim)
-            self.decoder = _dense(latent_dim, state_shape[0])
-        # Brings frames to [-0.5, 0.5]; `standardise` sets them for vectors.
-        size = () if self.pixels else self.state_shape
-        self.register_buffer("offset", torch.full(size, 127.5 if self.pixels else 0.0))
-        self.register_buffer("scale", torch.full(size, 255.0 if self.pixels else 1.0))
-
-    def standardise(self, vectors: Tensor) -> None:
-        """Measure each number of a vector from its mean, in its deviations."""
-        deviation = vectors.std(0, correction=0)
-        self.offset.copy_(vectors.mean(0))
-        self.scale.copy_(torch.where(deviation > 1e-6, deviation, 1.0))
-
-    def _normalise(self, states: Tensor) -> Tensor:
-        states = to_patches(states, self.patch_size) if self.patch_size else states
-        x = states.to(torch.float32, copy=True).sub_(self.offset).div_(self.scale)
-        return x.permute(0, 3, 1, 2) if self._convolves else x
-
-    @property
-    def _convolves(self) -> bool:
-        return self.pixels and not self.patch_size
-
-    def _encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_var = self.encoder(x * 2 if self._convolves else x).chunk(2, -1)
-        return mean, log_var
-
-    def _decode(self, z: Tensor) -> Tensor:
-        x = self.decoder(z)
-        return x[:, :, : self.state_shape[0], : self.state_shape[1]] if self._convolves else x
-
-    def encode(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """Mean and log variance of z, `[B, Z]` each."""
-        return self._encode(self._normalise(states))
-
-    def decode(self, z: Tensor) -> Tensor:
-        """States like those that `encode` takes."""
-        x = self._decode(z)
-        if not self.pixels:
-            return x * self.scale + self.offset
-        x = from_patches(x, self.state_shape) if self.patch_size else x.permute(0, 2, 3, 1)
-        return (x * self.scale + self.offset).round().clamp(0, 255).byte()
-
-    def losses(
-        self, states: Tensor, noise: Tensor, highlight_weight: float = 0
-    ) -> tuple[Tensor, Tensor]:
-        """Summed squared error and KL of each state, `[B]` each, for standard `noise` `[B, Z]`.
-
-        The error in the brighter half of the scale is added again, times `highlight_weight`.
-        """
-        if self.patch_size and not highlight_weight:
-            patches = to_patches(states, self.patch_size).to(self.scale.dtype, copy=True)
-            return PatchLoss.apply(
-                patches.sub_(self.offset), 1 / self.scale, noise, *self.parameters()
-            )
-        x = self._normalise(states)
-        mean, log_var = self._encode(x)
-        z = mean + (log_var / 2).exp() * noise
-        reconstruction = self._decode(z)
-        error = SquaredError.apply(reconstruction, x)
-        if highlight_weight:
-            error = error + highlight_weight * SquaredError.apply(reconstruction.relu(), x.relu())
-        if self.keypoints:
-            error = error + stray_loss(x, mean, self.keypoints)
-        return error if self.pixels else error * VECTOR_ERROR_WEIGHT, kl_divergence(mean, log_var)
-
-
-class SquaredError(torch.autograd.Function):
-    """Summed over all but the first axis, in half the passes over memory that autograd makes."""
-
-    @staticmethod
-    def forward(context: Any, found: Tensor, wanted: Tensor) -> Tensor:
-        difference = found - wanted
-        context.save_for_backward(difference)
-        return difference.square().sum(tuple(range(1, found.ndim)))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (difference,) = context.saved_tensors
-        return difference * (2 * gradient).view(-1, *[1] * (difference.ndim - 1)), None
-
-
-def kl_divergence(mean: Tensor, log_var: Tensor) -> Tensor:
-    """KL(N(mean, var) || N(0, 1)) = sum of (mean^2 + var - log var - 1) / 2."""
-    return (mean.square() + log_var.exp() - log_var - 1).sum(-1) / 2
+        super().__init__(state_shape, latent_dim)
+        self.encoder = _conv_encoder(self.state_shape, latent_dim, channels)
+        make = _paper_decoder if decoder == "paper" else _light_decoder
+        self.decoder = make(self.state_shape, latent_dim, channels)
 
 
 def _dense(inputs: int, outputs: int) -> nn.Sequential:

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from worldmodels.models.vae import VAE
+from worldmodels.models.vision import Vision
 from worldmodels.store.atomic import write_bytes
 
 GAP = 2  # pixels between the cells of a grid
 
 
-def as_pictures(states: np.ndarray, vae: VAE) -> np.ndarray:
+def as_pictures(states: np.ndarray, vae: Vision) -> np.ndarray:
     """States as RGB images `[B, height, width, 3]`. A vector becomes a bar for each number."""
     if vae.pixels:
         return np.broadcast_to(states, (*states.shape[:3], 3))

@@ -10,11 +10,12 @@ import torch
 from matplotlib.figure import Figure
 
 from worldmodels import seeding
-from worldmodels.dreams.dream import Dream, starts_at
+from worldmodels.dreams.dream import Sampling, imagine_actions
+from worldmodels.dreams.starts import starts_at
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
-from worldmodels.models.mdn_rnn import Memory
-from worldmodels.models.vae import VAE
+from worldmodels.models.memory import Memory
+from worldmodels.models.vision import Vision
 from worldmodels.plots.canvas import as_pictures, grid, save_figure
 from worldmodels.store import weights
 from worldmodels.store.pairing import check_latents
@@ -70,7 +71,7 @@ class MemoryVisualization:
 
 
 def rollout_figure(
-    vae: VAE,
+    vae: Vision,
     memory: Memory,
     file: Recording,
     episodes: Sequence[int],
@@ -90,7 +91,7 @@ def rollout_figure(
         spare = max(end - first - 1 - int(offsets[-1]), 0)
         start = first + max(min(warm_up, spare), spare // 3)
         shown = [start + int(offset) for offset in offsets if start + offset < end]
-        dreamt = imagine(memory, file, start, shown[-1], warm_up, temperature)
+        dreamt = _dream(memory, file, start, shown[-1], warm_up, temperature)
         real = _real(vae, file, index, shown)
         for states in real, _decode(vae, dreamt[np.subtract(shown, start)]):
             blank = [(0, len(offsets) - len(shown)), (0, 0), (0, 0), (0, 0)]
@@ -100,7 +101,7 @@ def rollout_figure(
     return grid(np.stack(rows), labels, columns, f"M under the recorded actions: {name}")
 
 
-def _real(vae: VAE, file: Recording, index: int, rows: list[int]) -> np.ndarray:
+def _real(vae: Vision, file: Recording, index: int, rows: list[int]) -> np.ndarray:
     path = file.path.parent / str(file.header.meta.get("recording", ""))
     with suppress(WorldModelsError), Recording(path) as frames:
         same = index < len(frames) and frames.compute_digest(index) == file.columns["source"][index]
@@ -110,16 +111,17 @@ def _real(vae: VAE, file: Recording, index: int, rows: list[int]) -> np.ndarray:
 
 
 @torch.no_grad()
-def _decode(vae: VAE, z: np.ndarray) -> np.ndarray:
+def _decode(vae: Vision, z: np.ndarray) -> np.ndarray:
     return vae.decode(torch.from_numpy(z).float()).numpy()
 
 
-def imagine(
+@torch.no_grad()
+def _dream(
     memory: Memory, file: Recording, start: int, last: int, warm_up: int, temperature: float
 ) -> np.ndarray:
-    """The latents of rows `start` to `last`, dreamt from the first under the recorded actions."""
-    dream = Dream(memory, temperature)
-    z = [dream.reset(starts_at(memory, [(file, start)], warm_up), seeding.generator("picture"))]
-    for action in torch.from_numpy(file.actions(start, last)).float().to(z[0].device):
-        z.append(dream.step(action.view(1, 1, -1))[0])
-    return torch.cat(z)[:, 0].cpu().numpy()
+    """The latents from row `start` to past `last`, dreamt under the recorded actions."""
+    starts = starts_at(memory, [(file, start)], warm_up)
+    actions = torch.from_numpy(file.actions(start, last + 1)).float().to(memory.device)
+    rng = seeding.generator("picture")
+    future = imagine_actions(memory, starts, actions[None], Sampling(temperature), rng)
+    return torch.cat([starts.z, future.z[0]]).cpu().numpy()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from worldmodels.models.vae import VAE
+from worldmodels.models.vision import Vision
 from worldmodels.plots.canvas import as_pictures, grid, save_figure
 
 
@@ -14,13 +14,13 @@ class Reconstructions:
     def __init__(self, states: np.ndarray, folder: Path) -> None:
         self._states, self._folder = states[:10], folder
 
-    def on_epoch_end(self, model: VAE, name: str) -> Path:
+    def on_epoch_end(self, model: Vision, name: str) -> Path:
         figure = reconstruction_figure(model, self._states, name)
         return save_figure(self._folder / f"{name}.png", figure)
 
 
 @torch.no_grad()
-def reconstruction_figure(vae: VAE, states: np.ndarray, name: str) -> Figure:
+def reconstruction_figure(vae: Vision, states: np.ndarray, name: str) -> Figure:
     z, _ = vae.encode(torch.from_numpy(states).to(vae.scale.device))
     cells = np.stack([as_pictures(row, vae) for row in (states, vae.decode(z).cpu().numpy())])
     return grid(cells, ["real", "reconstructed"], [], f"V on held-out states: {name}")

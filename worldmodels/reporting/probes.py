@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from worldmodels import seeding
-from worldmodels.dreams.dream import Dream, starts_at
-from worldmodels.models.mdn_rnn import Memory
-from worldmodels.models.vae import VAE
+from worldmodels.dreams.dream import Sampling, imagine_actions
+from worldmodels.dreams.starts import starts_at
+from worldmodels.models.memory import Memory
+from worldmodels.models.vision import Vision
 from worldmodels.store.recording import Recording
 
 MOMENTS = 256
@@ -38,17 +39,16 @@ def horizon_errors(
     rng = seeding.generator("horizon")
     chosen = rng.choice(len(episodes), MOMENTS, p=room / room.sum())
     rows = (file.bounds[episodes][chosen] + rng.integers(room[chosen])).tolist()
-    real = np.stack([file.states(row, row + horizon + 1)[:, 0] for row in rows], 1)
-    actions = np.stack([file.actions(row, row + horizon) for row in rows], 1)
-    starts, dream = starts_at(memory, [(file, row) for row in rows], warm_up), Dream(memory, 0.0)
-
-    def dreamt(taken: np.ndarray) -> np.ndarray:
-        dream.reset(starts, rng)
-        return np.concatenate([dream.step(a[None])[0] for a in torch.from_numpy(taken).float()])
-
-    variance = max(real.reshape(-1, real.shape[-1]).var(0).sum(), 1e-12)
-    guesses = dreamt(actions), dreamt(actions[:, rng.permutation(MOMENTS)]), real[:1]
-    return HorizonErrors(*(np.square(z - real[1:]).sum(-1).mean(-1) / variance for z in guesses))
+    real = np.stack([file.states(row, row + horizon + 1)[:, 0] for row in rows])
+    actions = torch.tensor(np.stack([file.actions(row, row + horizon) for row in rows])).float()
+    starts = starts_at(memory, [(file, row) for row in rows], warm_up)
+    guesses = [
+        imagine_actions(memory, starts, taken, Sampling(0.0), rng).z.numpy()
+        for taken in (actions, actions[rng.permutation(MOMENTS)])
+    ]
+    variance = max(real.var((0, 1)).sum(), 1e-12)
+    errors = (np.square(z - real[:, 1:]).sum(-1).mean(0) for z in (*guesses, real[:, :1]))
+    return HorizonErrors(*(error / variance for error in errors))
 
 
 def unexplained_share(states: np.ndarray, reconstructions: np.ndarray) -> float:
@@ -62,7 +62,7 @@ def unexplained_share(states: np.ndarray, reconstructions: np.ndarray) -> float:
 
 
 @torch.inference_mode()
-def traversals(vae: VAE, z: torch.Tensor) -> list[tuple[int, float, np.ndarray]]:
+def traversals(vae: Vision, z: torch.Tensor) -> list[tuple[int, float, np.ndarray]]:
     """Each dimension, its deviation over `z` `[B, Z]`, and what a typical state becomes as only
     that dimension moves through `DEVIATIONS`. The one that varies most is first."""
     mean, std = z.mean(0), z.std(0, correction=0)

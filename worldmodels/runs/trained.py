@@ -1,5 +1,6 @@
 """A run's trained models, with some real experience to hold them against."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -9,13 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from worldmodels import seeding
 from worldmodels.agents.jobs import Play, play, task_of
 from worldmodels.agents.mind import Mind
 from worldmodels.agents.players import check_agent_fits
+from worldmodels.dreams.dream import Sampling
+from worldmodels.dreams.episodes import DreamEpisodes
+from worldmodels.dreams.starts import random_moments, starts_at
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
-from worldmodels.models.vae import VAE
+from worldmodels.models.vision import Vision
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.latents import convert
 from worldmodels.runs.lookup import find_player
@@ -26,6 +31,7 @@ from worldmodels.store.writer import EpisodeWriter
 from worldmodels.weights import Weights, check_pair
 from worldmodels.workers.compute import Compute
 
+STARTS = 1024
 SAMPLE_EPISODES = 16
 SAMPLE_STEPS = 400
 SAMPLE_BYTES = 128 << 20
@@ -57,6 +63,38 @@ class WorldModel:
             return self.mind.task.action_repeat / self.mind.task.steps_per_second
         _, env = self.recorded_facts()
         return float(env.get("action_repeat", 1) / env.get("steps_per_second", 30))
+
+    @property
+    def usual_length(self) -> int:
+        """Of an episode, in decisions."""
+        general = self.run.config.general
+        if general.max_episode_steps is None:
+            return self.recorded_facts()[0]
+        return math.ceil(general.max_episode_steps / general.action_repeat)
+
+    def sampling(self, temperature: float | None) -> Sampling:
+        config = self.run.config
+        chosen = config.rnn_training.temperature if temperature is None else temperature
+        if not 0 <= chosen < math.inf:
+            raise WorldModelsError(f"The temperature must be 0 or more, not {temperature}.")
+        return Sampling(chosen, config.es_training.sampling)
+
+    def dream_episodes(self, temperature: float | None, start: str = "opening") -> DreamEpisodes:
+        """Each starts at a recorded episode's "opening", or "anywhere" in one."""
+        if start not in ("opening", "anywhere"):
+            raise WorldModelsError(f'start is "opening" or "anywhere", not {start!r}.')
+        settings = self.run.config.es_training
+        sampling = self.sampling(temperature)
+        with self.latents() as (file, _):
+            if start == "opening":
+                moments = [(file, row) for row in file.bounds[:-1][-STARTS:].tolist()]
+            else:
+                rng = seeding.generator("anywhere")
+                moments = random_moments([file], STARTS, settings.skip_stalled, rng)
+            starts = starts_at(self.memory, moments, settings.warm_up)
+        return DreamEpisodes(
+            self.memory, starts, sampling, self.run.config.rnn_training.reward_clip
+        )
 
     def recorded_facts(self) -> tuple[int, dict[str, Any]]:
         """The length of the longest episode, and what the files say of the environment."""
@@ -123,7 +161,7 @@ class WorldModel:
         return [episode for (episode,) in play(self.run.compute.workers, request)]
 
 
-def recorded_episodes(run: RunFolder, vae: VAE) -> list[Episode]:
+def recorded_episodes(run: RunFolder, vae: Vision) -> list[Episode]:
     """The openings of held-out episodes from all over the run's recording, if it has one."""
     if not run.rollouts.is_file():
         return []

@@ -17,27 +17,27 @@ _HELP = "Tab: you or the agent     R: restart     - and +: temperature     Esc: 
 
 
 def play_dream(model: WorldModel, temperature: float | None, seed: int) -> None:
-    episodes = DreamEpisodes(model, temperature)
+    episodes = model.dream_episodes(temperature)
     with Window("Without --play, `wm dream` writes an animation.") as window:
-        _play(window, episodes, seed)
+        _play(window, model, episodes, seed)
 
 
-def _play(window: Window, episodes: DreamEpisodes, seed: int) -> None:
-    model = episodes.model
+def _play(window: Window, model: WorldModel, episodes: DreamEpisodes, seed: int) -> None:
     config = model.run.config
     keymap = Keymap(model.memory.codec.space, config.play.keys, config.general.game_name)
     window.check_names(keymap.names)
     if taken := _OWN_KEYS.intersection(keymap.names):
         raise WorldModelsError(f"play.keys cannot use {min(taken)!r}: the window does.")
     seconds = model.seconds_per_step
-    dream, rng = episodes.dream, seeding.generator(seed, "play")
+    rng = seeding.generator(seed, "play")
     help_lines = [f"Play with: {', '.join(keymap.names)}", _HELP]
     by_agent, number = False, 0
 
     def show(note: str, after: float) -> None:
         status = f"dream {number}, step {steps}, return {total:.1f}"
-        status += f", temperature {dream.temperature:.2f}: {note}"
-        window.show(as_pictures(episodes.states(), model.vae)[0], [status, *help_lines], after)
+        status += f", temperature {episodes.sampling.temperature:.2f}: {note}"
+        (picture,) = as_pictures(model.decode(episodes.now.z), model.vae)
+        window.show(picture, [status, *help_lines], after)
 
     while not window.closed:
         episodes.reset(1, rng)
@@ -48,10 +48,10 @@ def _play(window: Window, episodes: DreamEpisodes, seed: int) -> None:
             if window.closed or "r" in pressed:
                 break
             warmer = TEMPERATURE_STEP * sum(_WARMER.get(name, 0) for name in pressed)
-            dream.temperature = max(dream.temperature + warmer, 0.0)
+            episodes.sampling = model.sampling(max(episodes.sampling.temperature + warmer, 0.0))
             by_agent ^= pressed.count("tab") % 2 == 1
-            driving = by_agent and model.mind is not None
-            action = episodes.agent_actions()[0] if driving else keymap.action(held)
+            driving = model.mind if by_agent else None
+            action = driving.actions(episodes.features())[0] if driving else keymap.action(held)
             who = "the agent plays" if driving else "no agent yet" if by_agent else "you play"
             if action is None:
                 show(who, WAITING_FRAME)

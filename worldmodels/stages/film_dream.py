@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from worldmodels import seeding
-from worldmodels.dreams.dream import Dream, Starts
-from worldmodels.dreams.episodes import chosen_temperature
+from worldmodels.dreams.dream import Sampling, Starts, imagine_actions
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
+from worldmodels.models.memory import Memory, watch
 from worldmodels.plots.animation import check_animation_path, save_animation, side_by_side
 from worldmodels.plots.canvas import as_pictures
 from worldmodels.progress import log
@@ -35,7 +35,7 @@ def film_dream(
     horizon = HORIZON if horizon is None else horizon
     if not 1 <= steps <= MAX_STEPS or horizon < 1:
         raise WorldModelsError(f"steps must be from 1 to {MAX_STEPS:,}, and horizon at least 1.")
-    dream = Dream(model.memory, chosen_temperature(model, temperature), settings.sampling)
+    sampling = model.sampling(temperature)
     rng = seeding.generator(seed, "film")
 
     def frames() -> Iterator[np.ndarray]:
@@ -43,7 +43,7 @@ def film_dream(
             seen = model.encode(episode.states)
             actions = torch.from_numpy(episode.actions).float()
             warm_up = min(settings.warm_up, len(episode) // 4)
-            dreamt, ages = dream_along(dream, seen, actions, warm_up, horizon, rng)
+            dreamt, ages = dream_along(model.memory, seen, actions, warm_up, horizon, sampling, rng)
             panels = episode.states, model.decode(seen), model.decode(dreamt)
             pictures = np.stack([as_pictures(states, model.vae) for states in panels], 1)
             for trio, age in zip(pictures, ages, strict=True):
@@ -56,24 +56,23 @@ def film_dream(
 
 @torch.inference_mode()
 def dream_along(
-    dream: Dream,
+    memory: Memory,
     seen: torch.Tensor,
     actions: torch.Tensor,
     warm_up: int,
     horizon: int,
+    sampling: Sampling,
     rng: np.random.Generator,
 ) -> tuple[torch.Tensor, list[int]]:
     """The dream's z at each step of a real episode, and how long it has been on its own by then.
     It watches the first `warm_up` steps, and takes a new look after every `horizon`."""
-    awake, dreamt, ages = dream.memory.initial_state(1), [], []
-    for t, (z, action) in enumerate(zip(seen[:, None], actions[:, None], strict=True)):
-        ages.append(max(t - warm_up, 0) % (horizon + 1))
-        if not ages[-1]:
-            dream.reset(Starts.plain(z, awake), rng)
-        dreamt.append(dream.z[0])
-        dream.step(action[None])
-        awake = dream.memory.step(z, action, awake)
-    return torch.cat(dreamt), ages
+    awake = Starts(seen, watch(memory, seen[None], actions[None])[0])
+    dreamt = seen.clone()
+    for t in range(warm_up, len(seen) - 1, horizon + 1):
+        taken = actions[None, :-1][:, t : t + horizon]
+        future = imagine_actions(memory, awake.take(slice(t, t + 1)), taken, sampling, rng)
+        dreamt[t + 1 : t + 1 + horizon] = future.z[0]
+    return dreamt, [max(t - warm_up, 0) % (horizon + 1) for t in range(len(seen))]
 
 
 def _episodes(model: WorldModel, steps: int, seed: int) -> Iterator[Episode]:

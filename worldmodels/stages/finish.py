@@ -1,5 +1,7 @@
 """After the last round, a short search around the best controller, in the real environment."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from worldmodels import seeding
@@ -9,8 +11,6 @@ from worldmodels.models import checkpoints
 from worldmodels.progress import log
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.validation import validate
-from worldmodels.store import weights
-from worldmodels.training.cma_es import Subspace
 from worldmodels.training.evolve import SearchSpec, evolve
 from worldmodels.training.fitness import RealFitness
 from worldmodels.weights import Weights
@@ -21,7 +21,8 @@ SAMPLE_EPISODES = 8
 
 def finish(run: RunFolder) -> None:
     settings, rounds = run.config.finish, run.logs.rows("rounds")
-    vae, memory, controller = checkpoints.unbundle(run.best_agent())
+    best = run.best_agent()
+    vae, memory, controller = checkpoints.unbundle(best)
     dreamt = controller.meta.get("finished_from", controller.identity)
     count = settings.validation_episodes
     search = seeding.fingerprint(dreamt, run.round, settings.fingerprint_values())
@@ -29,34 +30,39 @@ def finish(run: RunFolder) -> None:
     if any(row.get("job") == job for row in rounds):
         return
     log.info("--- Finish, in the real environment")
-    state = weights.load_if_present(run.file(STATE_FILE), "search")
-    if state is None or state.meta.get("job") != search:
-        arrays = {"base": controller.arrays["weights"], "fitness": np.zeros((0, settings.popsize))}
-        state = Weights("search", arrays, {"job": search})
-
-    def agent(matrix: np.ndarray) -> Weights:
-        meta = controller.meta | {"finish": settings.model_dump(mode="json")}
-        meta["finished_from"] = dreamt
-        return checkpoints.bundle(vae, memory, Weights("controller", {"weights": matrix}, meta))
-
-    space = Subspace(state.arrays["base"])
-    if settings.components:
-        space = Subspace.principal(space.base, _inputs(run, agent(space.base)), settings.components)
+    mind = Mind(best)
+    request = Play(run.env, best, (), fast=run.env.fast)
+    seed = seeding.derive(run.seed, "search", run.round)
+    noisy = request.with_noise(settings.action_noise)
     fitness = RealFitness(
-        run, agent(space.base), settings.n_episodes, settings.hard_episodes, settings.action_noise
+        run.compute.workers, noisy, seed, settings.n_episodes, settings.hard_episodes
     )
-    spec = SearchSpec("finish", "real", settings.epochs, run.file(STATE_FILE))
-    found = evolve(run, spec, state, space, fitness)
+    spec = SearchSpec(
+        "finish",
+        settings,
+        "real",
+        settings.epochs,
+        search,
+        seed,
+        run.file(STATE_FILE),
+        run.round,
+        run.logs,
+    )
+
+    def sample_features(parameters: np.ndarray) -> np.ndarray:
+        seeds = seeding.episode_seeds(
+            seeding.TRAINING_SEEDS, 0, SAMPLE_EPISODES, run.seed, "finish"
+        )
+        controllers = parameters[None].repeat(SAMPLE_EPISODES, 0)
+        kept = replace(request, seeds=seeds, controllers=controllers, keep_states=True)
+        episodes = [episode for batch in play(run.compute.workers, kept) for episode in batch]
+        return np.concatenate([features(mind.vae, mind.memory, episode) for episode in episodes])
+
+    mind.controller.set_flat(evolve(spec, mind.controller, sample_features, fitness))
+    meta = controller.meta | {"finish": settings.model_dump(mode="json"), "finished_from": dreamt}
+    found = Weights("controller", checkpoints.arrays_of(mind.controller), meta)
     row: dict[str, object] = {"round": run.round, "job": job, "world": "real", "dream_score": None}
     row["finish"] = 1
     row["env_steps"] = rounds[-1].get("env_steps") if rounds else None
-    row |= validate(run, agent(found), None, count, "Finish")
+    row |= validate(run, checkpoints.bundle(vae, memory, found), None, count, "Finish")
     run.logs.add("rounds", [row], key=["job"])
-
-
-def _inputs(run: RunFolder, agent: Weights) -> np.ndarray:
-    """The [z, h] that the agent meets in a few episodes."""
-    seeds = seeding.episode_seeds(seeding.TRAINING_SEEDS, 0, SAMPLE_EPISODES, run.seed, "finish")
-    request, mind = Play(run.env, agent, seeds, fast=run.env.fast, keep_states=True), Mind(agent)
-    episodes = [episode for batch in play(run.compute.workers, request) for episode in batch]
-    return np.concatenate([features(mind.vae, mind.memory, episode) for episode in episodes])

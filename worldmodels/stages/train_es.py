@@ -1,21 +1,26 @@
 """Evolves C with CMA-ES, in the dream or in the real environment."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.agents.jobs import task_of
+from worldmodels.agents.jobs import Play, task_of
 from worldmodels.config.schema import at_round
-from worldmodels.dreams.dream import Starts, random_moments, starts_at
+from worldmodels.dreams.dream import Sampling, Starts
+from worldmodels.dreams.jobs import Dreamers, Trial
+from worldmodels.dreams.returns import Objective
+from worldmodels.dreams.starts import random_moments, starts_and_surprises
 from worldmodels.envs import adapters
 from worldmodels.errors import WorldModelsError
-from worldmodels.models import checkpoints
+from worldmodels.models import checkpoints, descent, kinds
 from worldmodels.models.actions import ActionCodec
-from worldmodels.models.mdn_rnn import Memory
+from worldmodels.models.controller import Controller
+from worldmodels.models.memory import Memory, features_of
 from worldmodels.runs.folder import RunFolder, require
 from worldmodels.runs.validation import validate
 from worldmodels.store import weights
@@ -23,10 +28,11 @@ from worldmodels.store.pairing import check_latents
 from worldmodels.store.recording import Recording, open_all
 from worldmodels.store.writer import settle
 from worldmodels.task import Task
-from worldmodels.training.cma_es import Subspace
 from worldmodels.training.evolve import SearchSpec, evolve
 from worldmodels.training.fitness import DreamFitness, Fitness, PlanFitness, RealFitness
 from worldmodels.weights import Weights, check_pair
+
+SCORED_STARTS = 1024
 
 
 def train_es(
@@ -36,64 +42,96 @@ def train_es(
     memory_path: Path | None = None,
 ) -> Path:
     settings = run.config.es_training
-    vae, memory = run.load("vae", vae_path), run.load("memory", memory_path)
+    vae = run.load("vae", vae_path)
+    memory = run.load("memory", memory_path)
     check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
     model = checkpoints.place(checkpoints.memory_from(memory), run.compute.device)
-    codec = ActionCodec(
-        model.codec.space, adapters.action_map(settings.action_map, model.codec.space)
-    )
-    inputs: list[str] = []
-    starts, transitions, recorded = None, 0, dict[str, Any]()
+    space = model.codec.space
+    codec = ActionCodec(space, adapters.action_map(settings.action_map, space))
+    controller = _first_controller(run, vae, model, codec)
+    meta: dict[str, Any] = {"vae": vae.identity, "memory": memory.identity, "inputs": []}
+    meta |= {
+        "round": run.round,
+        "seed": run.seed,
+        "temperature": run.config.rnn_training.temperature,
+    }
+    dreamers = None
+    features = np.empty(0)
+    recorded: dict[str, Any] = {}
+    transitions = 0
     if settings.world == "dream" or settings.components:
         latents = latents or [require(run.path / p, "convert") for p in memory.meta["latents"]]
         for path in latents:
             settle(path)
         with open_all(latents, latent=True) as files:
-            starts, recorded = _starts(run, files, vae, model), files[0].header.env
-            inputs = [file.identity for file in files]
+            starts, surprises = draw_starts(run, files, vae, model)
+            recorded = files[0].header.env
+            meta["inputs"] = [file.identity for file in files]
             transitions = sum(file.transitions for file in files)
+        dreamers = Dreamers(run.compute, memory, controller, codec, starts, surprises)
+        features = features_of(model, *starts).detach().cpu().numpy()
     task = _task(run, vae, model, recorded)
-
-    meta = {"vae": vae.identity, "memory": memory.identity, "inputs": inputs, "round": run.round}
-    meta |= {"seed": run.seed, "temperature": run.config.rnn_training.temperature}
     real = run.config.general.fingerprint_values() if settings.world == "real" else None
     job = seeding.fingerprint(meta, settings.fingerprint_values(), real)
     meta |= {"task": task.model_dump(mode="json"), "action_map": settings.action_map}
-    shape = (model.latent_dim + model.hidden_units + 1, codec.n_outputs)
-    state = _initial_state(run, job, vae, shape)
-    space = Subspace(state.arrays["base"])
-    if starts is not None and settings.components:
-        features = torch.cat([starts.z, starts.h], 1).cpu().numpy()
-        space = Subspace.principal(space.base, features, settings.components)
+    meta |= {"config": settings.model_dump(mode="json"), "model": settings.sizes()}
 
-    def controller(matrix: np.ndarray) -> Weights:
-        described = meta | {"config": settings.model_dump(mode="json")}
-        return Weights("controller", {"weights": matrix}, described, str(run.controller))
+    def stored() -> Weights:
+        return Weights("controller", checkpoints.arrays_of(controller), meta, str(run.controller))
 
-    dream = None if starts is None else DreamFitness(run, memory, starts)
-    if settings.world == "dream" and starts is not None and dream is not None:
-        fitness: Fitness = PlanFitness(run, memory, codec, starts) if settings.plans else dream
+    seed = seeding.derive(run.seed, "search", run.round)
+    trial = trial_of(run)
+    if settings.world == "real" or dreamers is None:
+        request = Play(run.env, checkpoints.bundle(vae, memory, stored()), (), fast=run.env.fast)
+        fitness: Fitness = RealFitness(run.compute.workers, request, seed, settings.n_episodes)
+    elif settings.plans:
+        if len(codec.choices) != 1:
+            raise WorldModelsError(
+                f"es_training.plans needs one discrete action, not {space}. Set it to 0."
+            )
+        fitness = PlanFitness(dreamers, trial, settings, seed, controller, codec, features)
     else:
-        agent = checkpoints.bundle(vae, memory, controller(space.base))
-        fitness = RealFitness(run, agent, settings.n_episodes)
+        fitness = DreamFitness(dreamers, trial, settings, seed)
     spec = SearchSpec(
         "es_training",
+        settings,
         settings.world,
         at_round(settings.epochs, run.round),
+        job,
+        seed,
         run.file(settings.ckpt_path),
+        run.round,
+        run.logs,
         settings.l2_decay,
     )
-    result = controller(evolve(run, spec, state, space, fitness))
-    weights.save(run.controller, result)
+    controller.set_flat(evolve(spec, controller, lambda _: features, fitness))
+    weights.save(run.controller, stored())
 
-    score = None if dream is None else dream.expected_return(result.arrays["weights"])
-    figures = validate(run, checkpoints.bundle(vae, memory, result), score)
+    score = None if dreamers is None else _expected_return(dreamers, controller, trial)
+    figures = validate(run, checkpoints.bundle(vae, memory, stored()), score)
     row = {"round": run.round, "job": job, "world": settings.world, "dream_score": score}
     row["env_steps"] = transitions * task.action_repeat
     run.logs.add("rounds", [row | figures], key=["job"])
     run.evolved = True
     run.save()
     return run.controller
+
+
+def trial_of(run: RunFolder) -> Trial:
+    es = run.config.es_training
+    rnn = run.config.rnn_training
+    cap = None if es.reward_cap is None else at_round(es.reward_cap, run.round)
+    objective = Objective(rnn.reward_clip, cap, es.cap_window, es.tail)
+    return Trial(es.horizon, Sampling(rnn.temperature, es.sampling), objective, es.action_noise)
+
+
+def _expected_return(dreamers: Dreamers, controller: Controller, trial: Trial) -> float:
+    """What M expects from ordinary starts: no cap, no tail and no noise on the actions."""
+    plain = replace(trial, objective=Objective(trial.objective.reward_range), action_noise=0.0)
+    rows = np.arange(dreamers.count)[:SCORED_STARTS]
+    return float(
+        dreamers.returns(controller.flat()[None], rows, plain, seeding.generator("score")).mean()
+    )
 
 
 def _task(run: RunFolder, vae: Weights, memory: Memory, recorded: dict[str, Any]) -> Task:
@@ -116,7 +154,9 @@ def _task(run: RunFolder, vae: Weights, memory: Memory, recorded: dict[str, Any]
     return task
 
 
-def _starts(run: RunFolder, files: Sequence[Recording], vae: Weights, model: Memory) -> Starts:
+def draw_starts(
+    run: RunFolder, files: Sequence[Recording], vae: Weights, model: Memory
+) -> tuple[Starts, Tensor]:
     settings = run.config.es_training
     for file in files:
         check_latents(file, vae)
@@ -129,20 +169,23 @@ def _starts(run: RunFolder, files: Sequence[Recording], vae: Weights, model: Mem
     rng = seeding.generator(run.seed, "starts", run.round)
     moments = random_moments(files, count, settings.skip_stalled, rng)
     ahead = settings.horizon if settings.sampling == "recorded" else 0
-    return starts_at(model, moments, settings.warm_up, ahead)
+    return starts_and_surprises(model, moments, settings.warm_up, ahead)
 
 
-def _initial_state(run: RunFolder, job: str, vae: Weights, shape: tuple[int, int]) -> Weights:
-    """The saved search if it is this one; otherwise a new one near the last controller."""
+def _first_controller(
+    run: RunFolder, vae: Weights, memory: Memory, codec: ActionCodec
+) -> Controller:
+    """A new one, moved `carry_over` of the way to the last."""
     settings = run.config.es_training
+    with descent.seeded(seeding.derive(run.seed, "controller")):
+        new = kinds.new_controller(checkpoints.controller_sizes(memory, codec) | settings.sizes())
     last = weights.load_if_present(run.controller, "controller")
-    state = weights.load_if_present(run.file(settings.ckpt_path), "search")
-    if state is not None and state.meta.get("job") == job:
-        return state
-    base = np.zeros(shape, np.float32)
     # Under another V the same weights would mean something else.
     if last is not None and last.meta.get("vae") == vae.identity:
-        same = last.arrays["weights"].shape == shape
-        base = settings.carry_over * last.arrays["weights"] if same else base
-    arrays: dict[str, np.ndarray] = {"base": base, "fitness": np.zeros((0, settings.popsize))}
-    return Weights("search", arrays, {"job": job})
+        shapes = [
+            {k: x.shape for k, x in arrays.items()} for arrays in (last.arrays, new.state_dict())
+        ]
+        if shapes[0] == shapes[1]:
+            found = checkpoints.controller_from(last, memory, codec).flat()
+            new.set_flat(new.flat() + settings.carry_over * (found - new.flat()))
+    return new.eval()

@@ -13,8 +13,8 @@ from worldmodels import seeding
 from worldmodels.agents.jobs import task_of
 from worldmodels.config.schema import RnnTraining
 from worldmodels.errors import WorldModelsError
-from worldmodels.models import checkpoints
-from worldmodels.models.mdn_rnn import Memory
+from worldmodels.models import kinds
+from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch, Losses, memory_losses, repeat_last_nll
 from worldmodels.plots.memory import MemoryVisualization
 from worldmodels.progress import log
@@ -59,9 +59,7 @@ def train_mem(
         sizes = {
             "latent_dim": files[0].header.state_shape[1],
             "action_space": _action_space(run, files).model_dump(mode="json"),
-            "hidden_units": settings.hidden_units,
-            "n_gaussians": settings.n_gaussians,
-        } | settings.model_dump(mode="json", include={"input_layers"}, exclude_defaults=True)
+        } | settings.sizes()
         meta = {
             "model": sizes,
             "vae": _vae_identity(files, vae),
@@ -96,7 +94,7 @@ def train_mem(
             pictures = [_pictures(run, files, Path(vae.origin))]
 
         def prepare(model: Memory, untrained: bool) -> None:
-            model.rescale_rewards(*_reward_units(files, settings), keep_predictions=not untrained)
+            model.rescale_rewards(*_reward_units(files, settings), trained=not untrained)
 
         def loss(model: Memory, batch: Windows, rng: np.random.Generator) -> Tensor:
             drawn = _draw(batch, settings, rng, run.compute.device)
@@ -105,9 +103,15 @@ def train_mem(
         spec = TrainingSpec(
             kind="memory",
             section="rnn_training",
+            settings=settings,
+            seed=run.seed,
+            round=run.round,
+            device=run.compute.device,
+            logs=run.logs,
             checkpoint=run.memory,
+            state_file=run.file("resume/memory.safetensors"),
             meta=meta,
-            new=checkpoints.new_memory,
+            new=kinds.new_memory,
             prepare=prepare,
             loss=loss,
             validate=lambda model: _validate(model, validation, settings),
@@ -116,7 +120,7 @@ def train_mem(
             max_gradient=1.0,
             callbacks=[*pictures, *callbacks],
         )
-        figures = fit(run, spec)
+        figures = fit(spec)
     if figures:
         _report(figures)
         for picture in pictures:
@@ -215,12 +219,12 @@ def _total(losses: Losses, settings: RnnTraining) -> Tensor:
 def _validate(model: Memory, held_out: list[Windows], settings: RnnTraining) -> dict[str, float]:
     rng, rows = seeding.generator("validate"), []
     for windows in held_out:
-        batch = _draw(windows, settings, rng, model.skip.device)
+        batch = _draw(windows, settings, rng, model.device)
         losses = memory_losses(model, batch, settings.open_loop_steps)
         shuffled, taken = batch.actions.clone(), batch.actions[batch.mask]
         shuffled[batch.mask] = taken[torch.from_numpy(rng.permutation(len(taken)))]
         baselines = (
-            repeat_last_nll(batch, fit_spread=model.n_gaussians > 0),
+            repeat_last_nll(batch, fit_spread=model.stochastic),
             memory_losses(model, batch._replace(actions=shuffled), settings.open_loop_steps).nll,
         )
         rows.append(torch.stack([_total(losses, settings), *losses, *baselines]).tolist())

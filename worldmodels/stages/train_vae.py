@@ -11,8 +11,8 @@ from torch import Tensor
 
 from worldmodels import seeding
 from worldmodels.config.schema import VaeTraining
-from worldmodels.models import checkpoints
-from worldmodels.models.vae import VAE
+from worldmodels.models import checkpoints, kinds
+from worldmodels.models.vision import Vision
 from worldmodels.plots.reconstructions import Reconstructions
 from worldmodels.progress import log
 from worldmodels.runs.folder import RunFolder, require
@@ -57,27 +57,31 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             for split in ("train", "validation")
         )
 
-        def prepare(model: VAE, untrained: bool) -> None:
+        def prepare(model: Vision, untrained: bool) -> None:
             if untrained and not model.pixels:
                 model.standardise(torch.from_numpy(np.concatenate(list(train.epoch(-1, 256)))))
 
         pictures = Reconstructions(next(held_out.epoch(0)), run.file(settings.logs_dir) / "vae")
-        sizes = {"state_shape": list(shape), "latent_dim": settings.latent_space_dim}
-        sizes |= {"channels": settings.channels, "decoder": settings.decoder}
-        sizes |= settings.model_dump(include={"keypoints", "patch_size"}, exclude_defaults=True)
+        sizes = {"state_shape": list(shape)} | settings.sizes()
         spec = TrainingSpec(
             kind="vae",
             section="vae_training",
+            settings=settings,
+            seed=run.seed,
+            round=run.round,
+            device=run.compute.device,
+            logs=run.logs,
             checkpoint=run.vae,
+            state_file=run.file("resume/vae.safetensors"),
             meta={"model": sizes, "inputs": [file.identity for file in files]},
-            new=checkpoints.new_vae,
+            new=kinds.new_vae,
             prepare=prepare,
             loss=lambda model, batch, rng: _losses(model, batch, settings, rng)[0].mean(),
             validate=lambda model: _validate(model, held_out, settings),
             batches=train,
             callbacks=[pictures] if settings.pictures else [],
         )
-        figures = fit(run, spec)
+        figures = fit(spec)
     if figures:
         log.info(
             f"vae: held-out error {figures['val_error']:.1f}, KL {figures['val_kl']:.1f}, "
@@ -94,7 +98,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
 
 
 def _losses(
-    model: VAE, batch: np.ndarray, settings: VaeTraining, rng: np.random.Generator
+    model: Vision, batch: np.ndarray, settings: VaeTraining, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
     """error + kl_weight * max(KL, kl_tolerance * Z), the error and the KL, `[B]` each."""
     device = model.scale.device
@@ -105,7 +109,9 @@ def _losses(
 
 
 @torch.no_grad()
-def _validate(model: VAE, held_out: HDF5DataGenerator, settings: VaeTraining) -> dict[str, float]:
+def _validate(
+    model: Vision, held_out: HDF5DataGenerator, settings: VaeTraining
+) -> dict[str, float]:
     rng = seeding.generator("validate")
     losses, means = [], []
     for batch in islice(held_out.epoch(0), VALIDATION_BATCHES):

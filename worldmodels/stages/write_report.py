@@ -10,7 +10,7 @@ import torch
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
-from worldmodels.models.vae import VAE
+from worldmodels.models.vision import Vision
 from worldmodels.plots.canvas import as_pictures, png_of
 from worldmodels.plots.learning_curve import learning_curve, published_scores
 from worldmodels.plots.memory import rollout_figure
@@ -122,7 +122,7 @@ def _examine_m(model: WorldModel, look: _Look) -> None:
 
 
 @torch.inference_mode()
-def _examine_v(vae: VAE, episodes: Sequence[Episode], look: _Look) -> None:
+def _examine_v(vae: Vision, episodes: Sequence[Episode], look: _Look) -> None:
     if not episodes:
         return
     states = np.concatenate([episode.states for episode in episodes])

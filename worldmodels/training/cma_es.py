@@ -72,32 +72,22 @@ class CmaEs:
 
 @dataclass(frozen=True)
 class Subspace:
-    """The linear maps `base + change` that a search can reach. The last row is the bias."""
+    """The flat parameters `base + change` that a search can reach."""
 
-    base: np.ndarray  # [inputs + 1, outputs]
-    directions: np.ndarray | None = None  # [inputs + 1, n]; None is the whole space
-
-    @classmethod
-    def principal(cls, base: np.ndarray, inputs: np.ndarray, components: int) -> "Subspace":
-        """Along the main directions of sample `inputs`, each scaled by variance^-1/4: halfway to
-        whitening, so faint directions get a say without their noise taking over."""
-        inputs = inputs.astype(np.float64)
-        centre = inputs.mean(0)
-        variances, vectors = np.linalg.eigh((inputs - centre).T @ (inputs - centre) / len(inputs))
-        variances, vectors = variances[::-1][:components], vectors[:, ::-1][:, :components]
-        scaled = vectors / np.maximum(variances, 1e-4 * variances[0] + 1e-12) ** 0.25
-        directions = np.zeros((len(base), scaled.shape[1] + 1))
-        directions[:-1, :-1], directions[-1, :-1], directions[-1, -1] = scaled, -centre @ scaled, 1
-        return cls(base, directions)
+    base: np.ndarray  # [N]
+    # [N / k, n]: each of the k columns of the parameters, as a matrix, moves along these.
+    # None is the whole space.
+    directions: np.ndarray | None = None
 
     @property
     def size(self) -> int:
-        rows = len(self.base) if self.directions is None else self.directions.shape[1]
-        return int(rows * self.base.shape[1])
+        if self.directions is None:
+            return len(self.base)
+        return len(self.base) // len(self.directions) * self.directions.shape[1]
 
     def expand(self, points: np.ndarray) -> np.ndarray:
-        """Points `[..., size]` as maps `[..., inputs + 1, outputs]`."""
-        change = points.reshape(*points.shape[:-1], -1, self.base.shape[1])
+        """Points `[..., size]` as parameters `[..., N]`."""
+        batch = points.shape[:-1]
         if self.directions is not None:
-            change = self.directions @ change
-        return (self.base + change).astype(np.float32)
+            points = self.directions @ points.reshape(*batch, self.directions.shape[1], -1)
+        return (self.base + points.reshape(*batch, -1)).astype(np.float32)

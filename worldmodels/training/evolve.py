@@ -1,16 +1,17 @@
-"""A run's search for a controller: its generations, their log, and resuming."""
+"""A search for a controller: its generations, their log, and resuming."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from worldmodels import seeding
 from worldmodels.config.schema import EsTraining, Finish
 from worldmodels.errors import WorldModelsError
+from worldmodels.models.controller import Controller
 from worldmodels.progress import bar, log
-from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.logs import Logs
 from worldmodels.store import weights
 from worldmodels.training.cma_es import CmaEs, Subspace
 from worldmodels.training.fitness import Fitness
@@ -21,50 +22,65 @@ SAVE_EVERY_SECONDS = 2
 
 @dataclass(frozen=True)
 class SearchSpec:
-    """What a search takes from its section of the config."""
-
-    section: str
+    section: str  # of the config, for messages
+    settings: EsTraining | Finish
     world: str
     generations: int
+    job: str  # a saved search is carried on if it has the same
+    seed: int
     state_file: Path
+    round: int
+    logs: Logs
     l2_decay: float = 0.0
 
 
 def evolve(
-    run: RunFolder, spec: SearchSpec, state: Weights, space: Subspace, fitness: Fitness
+    spec: SearchSpec,
+    start: Controller,
+    features: Callable[[np.ndarray], np.ndarray],
+    fitness: Fitness,
 ) -> np.ndarray:
-    settings: EsTraining | Finish = getattr(run.config, spec.section)
-    done, generations = len(state.arrays["fitness"]), spec.generations
-    if done > generations:
+    """The flat parameters that a search around `start` finds. `features` gives a sample of what
+    given parameters lead C to see, for the directions to search along."""
+    settings = spec.settings
+    state = weights.load_if_present(spec.state_file, "search")
+    if state is None or state.meta.get("job") != spec.job:
+        arrays = {"base": start.flat(), "fitness": np.zeros((0, settings.popsize))}
+        state = Weights("search", arrays, {"job": spec.job})
+    space = Subspace(state.arrays["base"].ravel())
+    if settings.components:
+        directions = start.directions(space.base, features(space.base), settings.components)
+        space = Subspace(space.base, directions)
+    done = len(state.arrays["fitness"])
+    if done > spec.generations:
         raise WorldModelsError(
             f"The search has had {done} generations, so {spec.section}.epochs cannot be "
-            f"{generations}. Raise it, or remove {state.origin} to start again."
+            f"{spec.generations}. Raise it, or remove {state.origin} to start again."
         )
-    seed = seeding.derive(run.seed, "search", run.round)
-    search = CmaEs(space.size, settings.sigma, settings.popsize, seed)
+    if done < spec.generations:
+        done -= done % fitness.review_every
+    search = CmaEs(space.size, settings.sigma, settings.popsize, spec.seed)
     if search.diagonal:
         log.info(f"controller: {space.size:,} parameters, so the search is diagonal")
-    if done < generations:
-        done -= done % fitness.review_every
     search.replay(state.arrays["fitness"][:done])
     rows: list[dict[str, object]] = []
 
     def save() -> None:
-        run.logs.add("controller", rows, key=("job", "generation"))
+        spec.logs.add("controller", rows, key=("job", "generation"))
         rows.clear()
         history = np.array(search.history).reshape(-1, settings.popsize)
-        saved = replace(state, arrays=state.arrays | {"fitness": history})
-        weights.save(spec.state_file, saved)
+        weights.save(spec.state_file, replace(state, arrays=state.arrays | {"fitness": history}))
 
     saved_at = time.monotonic()
-    with bar(f"evolve in {spec.world}", generations, "generations", done) as progress:
-        for generation in range(done, generations):
+    with bar(f"evolve in {spec.world}", spec.generations, "generations", done) as progress:
+        for generation in range(done, spec.generations):
             population = space.expand(search.ask())
             returns = fitness(population, generation).astype(np.float64)
-            search.tell(returns - spec.l2_decay * np.square(population).sum((1, 2)))
+            search.tell(returns - spec.l2_decay * np.square(population).sum(1))
             figures = {"mean": returns.mean(), "max": returns.max(), "sigma": search.sigma}
-            place = {"round": run.round, "job": state.meta["job"], "generation": generation + 1}
-            rows.append(place | figures)
+            rows.append(
+                {"round": spec.round, "job": spec.job, "generation": generation + 1} | figures
+            )
             progress.set_postfix(mean=figures["mean"], refresh=False)
             progress.update()
             if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:

@@ -16,7 +16,7 @@ from worldmodels.config.schema import Training, at_round
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints, descent
 from worldmodels.progress import bar, log
-from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.logs import Logs
 from worldmodels.store import weights
 from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.store.prefetch import prefetched
@@ -40,13 +40,17 @@ class Callback(Protocol):
 
 @dataclass(frozen=True)
 class TrainingSpec(Generic[Model]):
-    """What differs between training V and training M."""
-
     kind: str
-    section: str  # of the config
+    section: str  # of the config, for messages
+    settings: Training
+    seed: int
+    round: int
+    device: torch.device
+    logs: Logs
     checkpoint: Path
+    state_file: Path  # to resume from
     meta: dict[str, Any]  # "model" holds the sizes, "inputs" the files' identities
-    new: Callable[[dict[str, Any]], Model]
+    new: Callable[[Any], Model]
     # Fits a model's units to the data; the flag says that it has never been trained.
     prepare: Callable[[Model, bool], None]
     loss: Callable[[Model, Any, np.random.Generator], Tensor]
@@ -57,16 +61,16 @@ class TrainingSpec(Generic[Model]):
     callbacks: Sequence[Callback] = ()
 
 
-def fit(run: RunFolder, spec: TrainingSpec[Model]) -> dict[str, float]:
+def fit(spec: TrainingSpec[Model]) -> dict[str, float]:
     """Train on from the checkpoint, if there is one. Returns the best epoch's validation figures,
     or nothing if no epoch was kept."""
-    settings: Training = getattr(run.config, spec.section)
-    with torch_threads(settings.threads):
-        return _fit(run, spec, settings)
+    with torch_threads(spec.settings.threads):
+        return _fit(spec)
 
 
-def _fit(run: RunFolder, spec: TrainingSpec[Model], settings: Training) -> dict[str, float]:
-    job = seeding.fingerprint(spec.meta, settings.fingerprint_values(), run.seed, run.round)
+def _fit(spec: TrainingSpec[Model]) -> dict[str, float]:
+    settings = spec.settings
+    job = seeding.fingerprint(spec.meta, settings.fingerprint_values(), spec.seed, spec.round)
     saved = weights.load_if_present(spec.checkpoint, spec.kind)
     if saved is not None and saved.meta.get("model") != spec.meta["model"]:
         raise WorldModelsError(
@@ -76,25 +80,25 @@ def _fit(run: RunFolder, spec: TrainingSpec[Model], settings: Training) -> dict[
     ours = saved is not None and saved.meta.get("job") == job
     # A model that is new in a later round needs the first round's budget.
     fresh = saved is None or (ours and saved.meta["fresh"])
-    epochs = at_round(settings.epochs, 1 if fresh else run.round)
+    epochs = at_round(settings.epochs, 1 if fresh else spec.round)
     if saved is not None and not epochs:
         log.info(f"{spec.kind}: unchanged, since {spec.section}.epochs is 0 in this round")
         return {}
 
-    state_path = run.path / "resume" / f"{spec.kind}.safetensors"
-    state = weights.load_if_present(state_path, "training")
+    state = weights.load_if_present(spec.state_file, "training")
     if state is not None and state.meta.get("job") == job and (ours or _leads_from(state, saved)):
-        trainer = Trainer.resume(run, spec, settings, state)
+        trainer = Trainer.resume(spec, state)
     else:
-        trainer = Trainer.begin(run, spec, settings, saved)
+        trainer = Trainer.begin(spec, saved)
         # Saved first, because the first epoch replaces the checkpoint that it starts from.
-        weights.save(state_path, trainer.state(job))
-    history, to_beat = trainer.history, math.inf
-    # The checkpoint competes on the same held-out episodes, or a few epochs in every round could
-    # add up to learning the others by heart. An M that was made for another V cannot compete.
+        weights.save(spec.state_file, trainer.state(job))
+    history = trainer.history
+    to_beat = math.inf
+    # A new epoch must beat the earlier checkpoint on the held-out episodes. Otherwise a few epochs
+    # in every round would add up to overfitting. An M that was made for another V is no rival.
     if saved is not None and not ours and saved.meta.get("vae") == spec.meta.get("vae"):
         to_beat = trainer.first_loss
-        if saved.meta | spec.meta | {"round": run.round} == saved.meta:
+        if saved.meta | spec.meta | {"round": spec.round} == saved.meta:
             log.info(f"{spec.kind}: training on from {spec.checkpoint} with the new settings")
     if len(history) > epochs:
         raise WorldModelsError(
@@ -103,8 +107,8 @@ def _fit(run: RunFolder, spec: TrainingSpec[Model], settings: Training) -> dict[
         )
 
     def publish() -> None:
-        meta = {"job": job, "fresh": fresh, "round": run.round, "epoch": len(history)}
-        meta |= spec.meta | {"config": settings.model_dump(mode="json"), "seed": run.seed}
+        meta = {"job": job, "fresh": fresh, "round": spec.round, "epoch": len(history)}
+        meta |= spec.meta | {"config": settings.model_dump(mode="json"), "seed": spec.seed}
         arrays = checkpoints.arrays_of(trainer.average)
         weights.save(spec.checkpoint, Weights(spec.kind, arrays, meta))
 
@@ -118,11 +122,11 @@ def _fit(run: RunFolder, spec: TrainingSpec[Model], settings: Training) -> dict[
             progress.set_postfix(val_loss=figures["val_loss"], refresh=False)
             if trainer.epochs_since_best == 0 and figures["val_loss"] < to_beat:
                 publish()
-            row = {"round": run.round, "job": job, "epoch": len(history), **figures}
-            run.logs.add(spec.kind, [row], key=("job", "epoch"))
+            row = {"round": spec.round, "job": job, "epoch": len(history), **figures}
+            spec.logs.add(spec.kind, [row], key=("job", "epoch"))
             for callback in spec.callbacks:
-                callback.on_epoch_end(trainer.average, f"round{run.round}_epoch{len(history)}")
-            weights.save(state_path, trainer.state(job))
+                callback.on_epoch_end(trainer.average, f"round{spec.round}_epoch{len(history)}")
+            weights.save(spec.state_file, trainer.state(job))
     if len(history) < epochs:
         log.info(f"{spec.kind}: stopped early, after {len(history)} of {epochs} epochs")
     best = history[-1 - trainer.epochs_since_best]
@@ -136,46 +140,41 @@ def _fit(run: RunFolder, spec: TrainingSpec[Model], settings: Training) -> dict[
 
 
 def _leads_from(state: Weights, saved: Weights | None) -> bool:
-    """Whether a training that has published nothing yet still has the checkpoint it began from."""
+    """Whether `state` may be resumed, though it has not yet replaced the checkpoint `saved`."""
     return not state.meta["history"] or (
         saved is not None and state.meta.get("began_from") == saved.identity
     )
 
 
 class Trainer(Generic[Model]):
-    def __init__(
-        self, run: RunFolder, spec: TrainingSpec[Model], settings: Training, model: Model
-    ) -> None:
-        self._run, self._spec, self._settings = run, spec, settings
-        self.model = checkpoints.place(model, run.compute.device)
-        self.average = copy.deepcopy(self.model).requires_grad_(False)
+    def __init__(self, spec: TrainingSpec[Model], model: Model) -> None:
+        self._spec = spec
+        self.model = checkpoints.place(model, spec.device).train()
+        self.average = copy.deepcopy(self.model).requires_grad_(False).eval()
         self._decay = 1.0  # since the average was last updated
         self._optimiser = descent.adam(self.model)
-        self.steps, self.first_loss = 0, 0.0
+        self.steps = 0
+        self.first_loss = 0.0
         self.began_from: str | None = None
         self.history: list[dict[str, float]] = []
 
     @classmethod
-    def begin(
-        cls, run: RunFolder, spec: TrainingSpec[Model], settings: Training, saved: Weights | None
-    ) -> "Trainer[Model]":
+    def begin(cls, spec: TrainingSpec[Model], saved: Weights | None) -> "Trainer[Model]":
         if saved is None:
-            with descent.seeded(seeding.derive(run.seed, spec.kind)):
+            with descent.seeded(seeding.derive(spec.seed, spec.kind)):
                 model = spec.new(spec.meta["model"])
         else:
             model = checkpoints.restore(spec.new, saved)
         spec.prepare(model, saved is None)
-        trainer = cls(run, spec, settings, model)
+        trainer = cls(spec, model)
         trainer.first_loss = spec.validate(trainer.average)["val_loss"]
         trainer.began_from = None if saved is None else saved.identity
         return trainer
 
     @classmethod
-    def resume(
-        cls, run: RunFolder, spec: TrainingSpec[Model], settings: Training, state: Weights
-    ) -> "Trainer[Model]":
+    def resume(cls, spec: TrainingSpec[Model], state: Weights) -> "Trainer[Model]":
         current = Weights(spec.kind, state.under("model"), spec.meta, state.origin)
-        trainer = cls(run, spec, settings, checkpoints.restore(spec.new, current))
+        trainer = cls(spec, checkpoints.restore(spec.new, current))
         with checkpoints.interpreting(state):
             trainer.average.load_state_dict(checkpoints.tensors_of(state.under("average")))
             checkpoints.restore_adam(trainer._optimiser, trainer.model, state)
@@ -198,16 +197,17 @@ class Trainer(Generic[Model]):
 
     def epoch(self, on_step: Callable[[], object]) -> dict[str, float]:
         spec, number = self._spec, len(self.history)
-        rng = seeding.generator(self._run.seed, spec.kind, self._run.round, number)
+        rng = seeding.generator(spec.seed, spec.kind, spec.round, number)
         losses = []
-        batches = spec.batches.epoch(number, self._settings.steps_per_epoch)
+        batches = spec.batches.epoch(number, self._spec.settings.steps_per_epoch)
         with prefetched(batches, spec.read_ahead) as ready:
             for batch in ready:
                 losses.append(self.step(batch, rng))
                 on_step()
         self._update_average()
         figures = {"train_loss": float(np.mean(losses)), **spec.validate(self.average)}
-        # Each against its own start: with few episodes the two losses can be far apart.
+        # With few episodes the training and held-out losses can be far apart. So each has diverged
+        # only if it is far above its own first value.
         for start, end in (
             (losses[0], figures["train_loss"]),
             (self.first_loss, figures["val_loss"]),
@@ -221,7 +221,7 @@ class Trainer(Generic[Model]):
     def step(self, batch: Any, rng: np.random.Generator) -> float:
         spec = self._spec
         self.steps += 1
-        rate = self._settings.learning_rate * min(self.steps / WARM_UP_STEPS, 1)
+        rate = self._spec.settings.learning_rate * min(self.steps / WARM_UP_STEPS, 1)
         loss = spec.loss(self.model, batch, rng)
         if not math.isfinite(value := loss.item()):
             raise self._divergence(value)
@@ -242,7 +242,7 @@ class Trainer(Generic[Model]):
         return WorldModelsError(
             f"Training the {spec.kind} diverged in epoch {len(self.history) + 1}: the loss went "
             f"from {self.first_loss:.3g} to {loss:.3g}. The last good checkpoint is untouched.\n"
-            f"Lower {spec.section}.learning_rate, which is {self._settings.learning_rate:g}."
+            f"Lower {spec.section}.learning_rate, which is {self._spec.settings.learning_rate:g}."
         )
 
 

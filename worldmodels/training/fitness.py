@@ -1,7 +1,8 @@
-"""How a population of controllers is scored, in the dream or in the real environment."""
+"""How a population of controllers is scored: in the dream, by plans, or for real."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -10,13 +11,11 @@ import torch
 
 from worldmodels import seeding
 from worldmodels.agents.jobs import Play, play
-from worldmodels.config.schema import at_round
-from worldmodels.dreams.dream import Starts, Trial
-from worldmodels.dreams.jobs import Dreamers
-from worldmodels.errors import WorldModelsError
+from worldmodels.config.schema import EsTraining
+from worldmodels.dreams.jobs import Dreamers, Trial
 from worldmodels.models.actions import ActionCodec
-from worldmodels.runs.folder import RunFolder
-from worldmodels.weights import Weights
+from worldmodels.models.controller import Controller
+from worldmodels.workers import Workers
 
 REVIEW_EVERY = 20  # generations between searches for hard starts
 REVIEW_STARTS = 1024
@@ -25,97 +24,105 @@ REVIEW_EPISODES_EACH = 8
 
 
 class Fitness(Protocol):
-    # Between reviews a fitness remembers what was hard, so a search resumes from the last one.
-    review_every: int
+    @property
+    def review_every(self) -> int:
+        """Between reviews a fitness remembers what was hard, so a search resumes from the last."""
 
     def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
-        """Mean returns `[P]` of controllers `[P, Z + H + 1, outputs]`."""
+        """Mean returns `[P]` of controllers' parameters `[P, N]`."""
 
 
-def trial_of(run: RunFolder) -> Trial:
-    es, clip = run.config.es_training, run.config.rnn_training.reward_clip
-    cap = None if es.reward_cap is None else at_round(es.reward_cap, run.round)
-    return Trial(es.horizon, es.action_noise, clip, cap, es.cap_window, es.tail)
+class HardCases:
+    """Starts or seeds, to be drawn by how far each one's return fell under the median."""
+
+    def __init__(self, cases: Sequence[int] | np.ndarray, returns: np.ndarray) -> None:
+        self._cases = cases
+        shortfall = np.nan_to_num(np.median(returns) - returns.astype(float), posinf=0).clip(0)
+        self._chances = shortfall / shortfall.sum() if shortfall.any() else None
+
+    def draw(self, count: int, rng: np.random.Generator) -> list[int]:
+        """None twice, if there are enough."""
+        enough = len(self._cases) if self._chances is None else np.count_nonzero(self._chances)
+        return rng.choice(self._cases, count, bool(enough < count), self._chances).tolist()
 
 
+@dataclass
 class DreamFitness:
     """Most starts are easy for every candidate and say little. So a share of them is drawn from
     those on which the population has lately done worst."""
 
-    def __init__(self, run: RunFolder, memory: Weights, starts: Starts) -> None:
-        self._run, self._count, self._trial = run, len(starts.z), trial_of(run)
-        self._returns = Dreamers(run, memory, starts, run.config.rnn_training.temperature).returns
-        self._chances: np.ndarray | None = None
-        self.review_every = REVIEW_EVERY if run.config.es_training.hard_starts else 1
+    dreamers: Dreamers
+    trial: Trial
+    settings: EsTraining
+    seed: int
+    _hard: HardCases = field(init=False)
+
+    @property
+    def review_every(self) -> int:
+        return REVIEW_EVERY if self.settings.hard_starts else 1
 
     def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
-        settings, count = self._run.config.es_training, self._count
-        rng = seeding.generator(self._run.seed, "dream", self._run.round, generation)
-        if (share := settings.hard_starts) and generation % self.review_every == 0:
-            tried = rng.permutation(count)[:REVIEW_STARTS]
-            returns = self._returns(population[:2], tried, self._trial, rng).mean(0)
-            self._chances = np.full(count, (1 - share) / count)
-            self._chances[tried] += share * shortfall_shares(returns.astype(np.float64))
-        chosen = rng.choice(count, settings.n_episodes, p=self._chances)
-        return self._returns(population, chosen, self._trial, rng).mean(1)
-
-    def expected_return(self, controller: np.ndarray) -> float:
-        """What M expects from ordinary starts: no cap, no tail and no noise on the actions."""
-        plain = replace(self._trial, cap=None, action_noise=0.0, tail=0)
-        rows, rng = np.arange(self._count)[:REVIEW_STARTS], seeding.generator("score")
-        return float(self._returns(controller[None], rows, plain, rng).mean())
+        rng = seeding.generator(self.seed, "dream", generation)
+        rows = rng.integers(self.dreamers.count, size=self.settings.n_episodes)
+        if self.settings.hard_starts:
+            if generation % self.review_every == 0:
+                tried = rng.permutation(self.dreamers.count)[:REVIEW_STARTS]
+                returns = self.dreamers.returns(population[:2], tried, self.trial, rng)
+                self._hard = HardCases(tried, returns.mean(0))
+            hard = rng.binomial(len(rows), self.settings.hard_starts)
+            rows[:hard] = self._hard.draw(hard, rng)
+        return self.dreamers.returns(population, rows, self.trial, rng).mean(1)
 
 
+@dataclass
 class PlanFitness:
     """An action is worth the best imagined return among plans that begin with it. A controller is
-    worth the actions that it picks at the starts.
+    worth the actions that it picks at the starts, whose `features` `[starts, F]` it sees.
 
     So a controller is judged only on latents as sharp as those it will really see, and each start
     is dreamt once for all generations.
     """
 
+    dreamers: Dreamers
+    trial: Trial
+    settings: EsTraining
+    seed: int
+    controller: Controller
+    codec: ActionCodec
+    features: np.ndarray
     review_every = 1
-
-    def __init__(self, run: RunFolder, memory: Weights, codec: ActionCodec, starts: Starts) -> None:
-        if len(codec.choices) != 1:
-            raise WorldModelsError(
-                f"es_training.plans needs one discrete action, not {codec.space}. Set it to 0."
-            )
-        self._run, self._codec = run, codec
-        # With noise, the best plan would be the one that happens to suit it.
-        self._returns = Dreamers(run, memory, starts, temperature=0.0).returns
-        ones = starts.z.new_ones(len(starts.z), 1)
-        self._features = torch.cat([starts.z, starts.h, ones], 1).cpu().numpy()
 
     @cached_property
     def _worths(self) -> np.ndarray:
         """`[starts, choices]`"""
-        settings, (choices,) = self._run.config.es_training, self._codec.choices
-        plans = make_plans(choices, settings.plans, settings.horizon)
-        actions = (plans.reshape(-1, settings.horizon, 1) + self._codec.space.bounds[0]).astype("f")
-        rows, rng = np.arange(len(self._features)), seeding.generator(self._run.seed, "plans")
-        returns = self._returns(actions, rows, trial_of(self._run), rng, planned=True)
+        (choices,) = self.codec.choices
+        plans = make_plans(choices, self.settings.plans, self.trial.horizon)
+        actions = plans.reshape(-1, self.trial.horizon, 1) + self.codec.space.bounds[0]
+        rows = np.arange(self.dreamers.count)
+        # With noise, the best plan would be the one that happens to suit it.
+        calm = replace(self.trial, sampling=self.trial.sampling._replace(temperature=0.0))
+        returns = self.dreamers.returns(actions.astype("f"), rows, calm, seeding.generator("plans"))
         return returns.reshape(choices, -1, len(rows)).max(1).T.astype(np.float64)
 
     @cached_property
     def _stakes(self) -> np.ndarray:
         return np.ptp(self._worths, axis=1) + 1e-9
 
+    @torch.no_grad()
     def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
         # Starts are drawn by how much the choice matters there, and weighted back.
-        rng, stakes = seeding.generator(self._run.seed, self._run.round, generation), self._stakes
-        count = self._run.config.es_training.n_episodes
-        rows = rng.choice(len(stakes), count, p=stakes / stakes.sum())
+        stakes = self._stakes
+        rng = seeding.generator(self.seed, generation)
+        rows = rng.choice(len(stakes), self.settings.n_episodes, p=stakes / stakes.sum())
         worths = self._worths[rows]
         regrets = (worths.max(1, keepdims=True) - worths) / stakes[rows, None]
-        weights = population.transpose(2, 0, 1).reshape(-1, population.shape[1])
-        outputs = (weights @ self._features[rows].T).reshape(-1, len(population), count)
+        seen = torch.from_numpy(self.features[None, rows])
+        outputs = self.controller.population(torch.from_numpy(population), seen).permute(2, 0, 1)
         if len(outputs) == 1:  # a choice between two has one output
-            outputs = np.concatenate([np.zeros_like(outputs), outputs])
+            outputs = torch.cat([torch.zeros_like(outputs), outputs])
         # A softmax in place of the largest output, so that a wide margin counts for more.
-        odds = np.exp(outputs - outputs.max(0))
-        regret = ((odds * regrets.T[:, None].astype("f")).sum(0) / odds.sum(0)).mean(1)
-        return self._worths.max(1).mean() - stakes.mean() * regret.astype(np.float64)
+        regret = (outputs.softmax(0).numpy() * regrets.T[:, None]).sum(0).mean(1)
+        return self._worths.max(1).mean() - stakes.mean() * regret
 
 
 def make_plans(choices: int, each: int, horizon: int) -> np.ndarray:
@@ -129,51 +136,43 @@ def make_plans(choices: int, each: int, horizon: int) -> np.ndarray:
     return (np.arange(choices)[:, None, None] + shifts) % choices
 
 
-def shortfall_shares(returns: np.ndarray) -> np.ndarray:
-    """Shares that sum to 1, by how far each return is under the median."""
-    shortfall = np.nan_to_num(np.median(returns) - returns, posinf=0).clip(0)
-    return (
-        shortfall / shortfall.sum() if shortfall.any() else np.full(len(returns), 1 / len(returns))
-    )
-
-
+@dataclass
 class RealFitness:
     """The mean of `each` episodes, the same for every candidate and new in each generation.
 
     Where failures are rare, most generations meet none, and rank their candidates by what is gained
     in taking risks. So `hard` of the episodes are drawn from those in which a candidate has lately
-    done worst, and `noise` on the actions turns narrow escapes into failures.
+    done worst, and noise in the `request` turns narrow escapes into failures.
     """
 
-    def __init__(
-        self, run: RunFolder, agent: Weights, each: int, hard: int = 0, noise: float = 0.0
-    ) -> None:
-        self._run, self._each, self._hard = run, each, hard
-        self._request = Play(run.env, agent, (), fast=run.env.fast).with_noise(noise)
-        self.review_every = REAL_REVIEW_EVERY if hard else 1
+    workers: Workers
+    request: Play
+    seed: int
+    each: int
+    hard: int = 0
+    _hard: HardCases = field(init=False)
+
+    @property
+    def review_every(self) -> int:
+        return REAL_REVIEW_EVERY if self.hard else 1
 
     def __call__(self, population: np.ndarray, generation: int) -> np.ndarray:
-        seeds = self._seeds("evolve", generation, self._each - self._hard)
-        if self._hard:
+        seeds = self._seeds("evolve", generation, self.each - self.hard)
+        if self.hard:
             if generation % self.review_every == 0:
-                self._review(population, generation // self.review_every)
-            rng = seeding.generator(self._run.seed, "hard", self._run.round, generation)
-            again = int(np.count_nonzero(self._chances)) < self._hard
-            seeds += rng.choice(self._tried, self._hard, again, self._chances).tolist()
-        returns = self._returns(population.repeat(self._each, 0), seeds * len(population))
-        return returns.reshape(len(population), self._each).mean(1)
-
-    def _review(self, population: np.ndarray, number: int) -> None:
-        """One candidate in each of many episodes finds more failures than all of them in a few."""
-        self._tried = self._seeds("review", number, REVIEW_EPISODES_EACH * len(population))
-        returns = self._returns(population.repeat(REVIEW_EPISODES_EACH, 0), self._tried)
-        self._chances = shortfall_shares(returns.astype(np.float64))
+                # One candidate in each of many episodes finds more failures than all in a few.
+                many = population.repeat(REVIEW_EPISODES_EACH, 0)
+                tried = self._seeds("review", generation // self.review_every, len(many))
+                self._hard = HardCases(tried, self._returns(many, tried))
+            seeds += self._hard.draw(self.hard, seeding.generator(self.seed, "hard", generation))
+        returns = self._returns(population.repeat(self.each, 0), seeds * len(population))
+        return returns.reshape(len(population), self.each).mean(1)
 
     def _seeds(self, purpose: str, number: int, count: int) -> list[int]:
-        stream = self._run.seed, purpose, self._run.round
-        return seeding.episode_seeds(seeding.TRAINING_SEEDS, number * count, count, *stream)
+        return seeding.episode_seeds(
+            seeding.TRAINING_SEEDS, number * count, count, self.seed, purpose
+        )
 
     def _returns(self, controllers: np.ndarray, seeds: list[int]) -> np.ndarray:
-        request = replace(self._request, seeds=seeds, controllers=controllers)
-        batches = play(self._run.compute.workers, request)
+        batches = play(self.workers, replace(self.request, seeds=seeds, controllers=controllers))
         return np.array([episode.rewards.sum() for batch in batches for episode in batch])

@@ -8,7 +8,7 @@ from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy
 from worldmodels.learners.c51.network import QNetwork
 from worldmodels.models import checkpoints
-from worldmodels.models.mdn_rnn import State
+from worldmodels.models.memory import features_of
 from worldmodels.weights import Weights
 
 
@@ -35,18 +35,17 @@ class _Greedy(ActionSetPolicy):
         if player.world_model is not None:
             vae, memory = player.world_model
             self._z = torch.zeros(len(options.seeds), vae.latent_dim)
-            self._state = memory.initial_state(len(options.seeds))
+            self._state = memory.initial(len(options.seeds)).detach().clone()
 
     def features(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if self._player.world_model is None:
             return states
-        (vae, memory), index = self._player.world_model, torch.from_numpy(rows)
-        h, c = self._state
+        vae, memory = self._player.world_model
         if (chosen := self.history.chosen[rows])[0] >= 0:
             actions = torch.from_numpy(self.action_set[chosen]).float()
-            h[index], c[index] = memory.step(self._z[index], actions, State(h[index], c[index]))
-        self._z[index] = vae.encode(torch.from_numpy(states))[0]
-        return torch.cat([self._z[index], h[index]], 1).numpy()
+            self._state[rows] = memory.advance(self._state[rows], self._z[rows], actions)
+        self._z[rows] = vae.encode(torch.from_numpy(states))[0]
+        return features_of(memory, self._z[rows], self._state[rows]).numpy()
 
     def choose(self, rows: np.ndarray) -> np.ndarray:
         network = self._player.network

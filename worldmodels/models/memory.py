@@ -1,0 +1,139 @@
+"""M: from its state, a latent and an action to its next state, and what it expects to follow."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from worldmodels.models.actions import ActionCodec
+from worldmodels.task import ActionSpace
+
+
+class Mixture(NamedTuple):
+    """One Gaussian mixture for each latent dimension. Z is last, where sums over K are fast."""
+
+    logits: Tensor  # [..., K, Z]
+    mean: Tensor  # [..., K, Z]
+    log_std: Tensor  # [..., K, Z]
+
+    @classmethod
+    def normal(cls, mean: Tensor, log_std: Tensor) -> "Mixture":
+        """One Gaussian, from `[..., Z]` each."""
+        mean = mean.unsqueeze(-2)
+        return cls(torch.zeros_like(mean), mean, log_std.unsqueeze(-2))
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        """log sum_k pi_k N(z | mean_k, std_k) for each dimension, `[..., Z]`."""
+        deviations = (z.unsqueeze(-2) - self.mean) * (-self.log_std).exp()
+        joint = self.logits.log_softmax(-2) - deviations.square() / 2 - self.log_std
+        return joint.logsumexp(-2) - math.log(2 * math.pi) / 2
+
+    def sample(self, temperature: float, normal: Tensor, uniform: Tensor) -> Tensor:
+        """The paper's draw: logits over the temperature, and variance times it."""
+        cumulative = (self.logits / max(temperature, 1e-6)).softmax(-2).cumsum(-2)
+        chosen = (cumulative[..., :-1, :] < uniform.unsqueeze(-2)).sum(-2, keepdim=True)
+        mean, log_std = (x.gather(-2, chosen).squeeze(-2) for x in (self.mean, self.log_std))
+        return mean + math.sqrt(temperature) * log_std.exp() * normal
+
+    def blend(self, temperature: float, normal: Tensor) -> Tensor:
+        """The mixture's mean plus noise at its mean deviation. Smooth in its inputs, so that
+        similar controllers get similar dreams."""
+        mean, std = self.summary()
+        return mean + math.sqrt(temperature) * std * normal
+
+    def average(self) -> Tensor:
+        """The mean, `[..., Z]`."""
+        if self.mean.shape[-2] == 1:
+            return self.mean.squeeze(-2)
+        return (self.logits.softmax(-2) * self.mean).sum(-2)
+
+    def summary(self) -> tuple[Tensor, Tensor]:
+        """The mean, and the components' mean deviation, `[..., Z]` each."""
+        weights = self.logits.softmax(-2)
+        return (weights * self.mean).sum(-2), (weights * self.log_std.exp()).sum(-2)
+
+
+class Prediction(NamedTuple):
+    """What follows an action."""
+
+    z: Mixture
+    reward: Tensor  # [...]
+    end_logit: Tensor  # [...]
+
+
+class Memory(nn.Module):
+    """A kind defines `initial`, `step` and `features`, and may replace the rest by faster ways.
+
+    The state is one tensor with a row for each episode. What a row holds is the kind's own affair.
+    """
+
+    stochastic = True  # otherwise the deviations that it predicts mean nothing
+    reward_mean: Tensor
+    reward_std: Tensor
+
+    def __init__(self, latent_dim: int, action_space: ActionSpace) -> None:
+        super().__init__()
+        self.latent_dim = latent_dim
+        self.codec = ActionCodec(action_space)
+        self.n_inputs = latent_dim + self.codec.n_features
+        self.register_buffer("reward_mean", torch.zeros(()))
+        self.register_buffer("reward_std", torch.ones(()))
+
+    def initial(self, batch: int) -> Tensor:
+        """The state at an episode's start, `[B, ...]`."""
+        raise NotImplementedError
+
+    def step(self, state: Tensor, z: Tensor, action: Tensor) -> tuple[Tensor, Prediction]:
+        """Take in a latent `[B, Z]` and the action `[B, A]` that followed it."""
+        raise NotImplementedError
+
+    def features(self, state: Tensor) -> Tensor:
+        """h, which C sees of the state, `[B, H]`."""
+        raise NotImplementedError
+
+    def inputs(self, z: Tensor, action: Tensor) -> Tensor:
+        """z beside the action, one-hot or scaled to [-1, 1]: `[..., n_inputs]`."""
+        return torch.cat([z, self.codec.features(action)], -1)
+
+    def advance(self, state: Tensor, z: Tensor, action: Tensor) -> Tensor:
+        """`step`, for a caller that needs no prediction."""
+        return self.step(state, z, action)[0]
+
+    def unroll(self, state: Tensor, z: Tensor, actions: Tensor) -> tuple[Tensor, Prediction]:
+        """`step` along `[B, T, ...]`: the last state, and every prediction."""
+        steps = []
+        for latent, action in zip(z.unbind(1), actions.unbind(1), strict=True):
+            state, (mixture, reward, end_logit) = self.step(state, latent, action)
+            steps.append((*mixture, reward, end_logit))
+        *parts, reward, end_logit = (torch.stack(x, 1) for x in zip(*steps, strict=True))
+        return state, Prediction(Mixture(*parts), reward, end_logit)
+
+    def rescale_rewards(self, mean: float, std: float, *, trained: bool) -> None:
+        """Take the recorded rewards' units, unless that would change what has been learned."""
+        if not trained:
+            self.reward_mean.fill_(mean)
+            self.reward_std.fill_(std)
+
+    @cached_property
+    def hidden_units(self) -> int:
+        """H"""
+        return self.features(self.initial(1)).shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.reward_std.device
+
+
+def features_of(memory: Memory, z: Tensor, state: Tensor) -> Tensor:
+    """[z, h], which C sees, `[B, F]`."""
+    return torch.cat([z, memory.features(state)], -1)
+
+
+def watch(memory: Memory, z: Tensor, actions: Tensor) -> Tensor:
+    """The state `[B, T, ...]` from before each of the real latents `[B, T, Z]`."""
+    states = [memory.initial(len(z))]
+    for t in range(z.shape[1] - 1):
+        states.append(memory.advance(states[-1], z[:, t], actions[:, t]))
+    return torch.stack(states, 1)

@@ -1,0 +1,100 @@
+"""V: from one state to a latent vector z, and back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# A vector has few numbers, so unweighted its error would lose to the KL and z would be noise.
+VECTOR_ERROR_WEIGHT = 100
+
+
+class Vision(nn.Module):
+    """A variational autoencoder. A kind sets `encoder` and `decoder`.
+
+    States are uint8 frames `[B, height, width, channels]` or vectors `[B, length]`. The networks
+    work on their normalised form: channels first from -0.5 to 0.5, or standardised.
+    """
+
+    encoder: nn.Module  # from normalised states to the mean and log variance of z, [B, 2 Z]
+    decoder: nn.Module  # from z to normalised states
+    offset: Tensor
+    scale: Tensor
+
+    def __init__(self, state_shape: Sequence[int], latent_dim: int) -> None:
+        super().__init__()
+        self.state_shape = tuple(state_shape)
+        self.latent_dim = latent_dim
+        self.pixels = len(state_shape) == 3
+        size = () if self.pixels else self.state_shape
+        self.register_buffer("offset", torch.full(size, 127.5 if self.pixels else 0.0))
+        self.register_buffer("scale", torch.full(size, 255.0 if self.pixels else 1.0))
+
+    def standardise(self, vectors: Tensor) -> None:
+        """Measure each number of a vector from its mean, in its deviations."""
+        deviation = vectors.std(0, correction=0)
+        self.offset.copy_(vectors.mean(0))
+        self.scale.copy_(torch.where(deviation > 1e-6, deviation, 1.0))
+
+    def normalise(self, states: Tensor) -> Tensor:
+        x = states.to(torch.float32, copy=True).sub_(self.offset).div_(self.scale)
+        return x.permute(0, 3, 1, 2) if self.pixels else x
+
+    def denormalise(self, x: Tensor) -> Tensor:
+        return (x.permute(0, 2, 3, 1) if self.pixels else x) * self.scale + self.offset
+
+    def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_var = self.encoder(x).chunk(2, -1)
+        return mean, log_var
+
+    def paint(self, z: Tensor) -> Tensor:
+        return self.decoder(z)
+
+    def encode(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and log variance of z, `[B, Z]` each."""
+        return self.posterior(self.normalise(states))
+
+    def decode(self, z: Tensor) -> Tensor:
+        """States like those that `encode` takes."""
+        states = self.denormalise(self.paint(z))
+        return states.round().clamp(0, 255).byte() if self.pixels else states
+
+    def losses(
+        self, states: Tensor, noise: Tensor, highlight_weight: float = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Summed squared error and KL of each state, `[B]` each, for standard `noise` `[B, Z]`.
+
+        The error in the brighter half of the scale is added again, times `highlight_weight`.
+        """
+        x = self.normalise(states)
+        mean, log_var = self.posterior(x)
+        painted = self.paint(mean + (log_var / 2).exp() * noise)
+        error = self.error(painted, x, mean)
+        if highlight_weight:
+            error = error + highlight_weight * SquaredError.apply(painted.relu(), x.relu())
+        return error, kl_divergence(mean, log_var)
+
+    def error(self, painted: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+        error = SquaredError.apply(painted, x)
+        return error if self.pixels else error * VECTOR_ERROR_WEIGHT
+
+
+class SquaredError(torch.autograd.Function):
+    """Summed over all but the first axis, in half the passes over memory that autograd makes."""
+
+    @staticmethod
+    def forward(context: Any, found: Tensor, wanted: Tensor) -> Tensor:
+        difference = found - wanted
+        context.save_for_backward(difference)
+        return difference.square().sum(tuple(range(1, found.ndim)))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (difference,) = context.saved_tensors
+        return difference * (2 * gradient).view(-1, *[1] * (difference.ndim - 1)), None
+
+
+def kl_divergence(mean: Tensor, log_var: Tensor) -> Tensor:
+    """KL(N(mean, var) || N(0, 1)) = sum of (mean^2 + var - log var - 1) / 2."""
+    return (mean.square() + log_var.exp() - log_var - 1).sum(-1) / 2
