@@ -18,7 +18,6 @@ from worldmodels.config.roles import Affects
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.muzero.reanalysis import reanalyse_file
 from worldmodels.progress import log, reporting
-from worldmodels.reporting.learner import write_learner_report
 from worldmodels.runs.changes import check_remaining_work
 from worldmodels.runs.folder import RunFolder, require
 from worldmodels.runs.lookup import find_agent, find_player
@@ -38,7 +37,6 @@ from worldmodels.stages.record import record as record_stage
 from worldmodels.stages.train_es import train_es as train_es_stage
 from worldmodels.stages.train_mem import train_mem as train_mem_stage
 from worldmodels.stages.train_vae import train_vae as train_vae_stage
-from worldmodels.stages.write_report import write_report
 from worldmodels.store.recording import PathLike
 
 # As a `list`, `checked` takes any iterable, such as a glob.
@@ -240,15 +238,12 @@ def evaluate(
     first_seed = _first_seed(options)
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
     with opened(config, run_dir, options, only=Affects.SCORE) as folder:
-        if agent is None:
-            player: Any = folder.latest_agent() if latest else folder.best_agent()
-        elif latest:
+        if agent is not None and latest:
             raise WorldModelsError("Choose the latest agent or another one, not both.")
-        else:
-            player = find_player(agent)
-        player = (
-            player if isinstance(player, str) else learners.with_search(folder, player, options)
-        )
+        own = folder.latest_agent if latest else folder.best_agent
+        player = own() if agent is None else find_player(agent)
+        if not isinstance(player, str):
+            player = learners.with_search(folder, player, options)
         return evaluate_stage(
             folder, player, episodes, first_seed, video=_path(video), render=render
         )
@@ -302,8 +297,7 @@ def report(
         if config is not None and folder.changes:
             folder = replace(folder, config=RunFolder.read(folder.path, None).config)
             log.warning(f"The report shows the config that {folder.path} has stored.")
-        write = write_report if _is_world_model(folder) else write_learner_report
-        return write(folder, _path(output))
+        return pipeline.report(folder, _path(output))
 
 
 @checked
@@ -376,12 +370,8 @@ def load_agent(run_dir: PathLike) -> Agent:
     return Agent(find_agent(run_dir))
 
 
-def _is_world_model(folder: RunFolder) -> bool:
-    return folder.config.run.learner == "world_model"
-
-
 def _require_world_model(folder: RunFolder) -> None:
-    if not _is_world_model(folder):
+    if folder.config.method.learner:
         raise WorldModelsError(
             f"This config is for {folder.config.run.learner}, which has no V, M or C. Name a world "
             "model's with -c, and a run folder of its own."

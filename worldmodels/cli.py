@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import click
 
 import worldmodels
+from worldmodels.config.methods import METHODS
 from worldmodels.errors import WorldModelsError
 
 Command = Callable[..., Any]
@@ -21,9 +22,6 @@ _PRETRAINED = click.option(
     "--pretrained", metavar="NAME", help="Use a shipped agent: carracing or takecover."
 )
 _LATEST = click.option("--latest", is_flag=True, help="Use the newest V, M and C, not the best.")
-_WARM_START = click.option(
-    "--warm-start", multiple=True, metavar="RECORDING", help="Learn from these episodes first."
-)
 _INGEST = click.option("--ingest", metavar="PIPE", help="Also take episodes from a named pipe.")
 _SET = click.option(
     "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Change a setting."
@@ -148,40 +146,22 @@ def train_es(**options: Any) -> None:
     click.echo(_call("train_es", **options))
 
 
-@wm.command("train-c51")
-@_WARM_START
-@_INGEST
-@common
-def train_c51(**options: Any) -> None:
-    """Train C51, a model-free learner.
+def _add_learner(name: str, summary: str) -> None:
+    text = f"Train {summary}.\n\nThe config is {METHODS[name].preset} unless one is named."
 
-    The config is cartpole-c51 unless one is named.
-    """
-    click.echo(_call("train_c51", **options))
-
-
-@wm.command("train-muzero")
-@_WARM_START
-@_INGEST
-@common
-def train_muzero(**options: Any) -> None:
-    """Train MuZero, which searches a learned model.
-
-    The config is cartpole-muzero unless one is named.
-    """
-    click.echo(_call("train_muzero", **options))
+    @wm.command(f"train-{name}", help=text)
+    @click.option(
+        "--warm-start", multiple=True, metavar="RECORDING", help="Learn from these episodes first."
+    )
+    @_INGEST
+    @common
+    def train(**options: Any) -> None:
+        click.echo(_call(f"train_{name}", **options))
 
 
-@wm.command("train-alphazero")
-@_WARM_START
-@_INGEST
-@common
-def train_alphazero(**options: Any) -> None:
-    """Train AlphaZero, which searches a game's rules.
-
-    The config is tictactoe-alphazero unless one is named.
-    """
-    click.echo(_call("train_alphazero", **options))
+_add_learner("c51", "C51, a model-free learner")
+_add_learner("muzero", "MuZero, which searches a learned model")
+_add_learner("alphazero", "AlphaZero, which searches a game's rules")
 
 
 @wm.command()

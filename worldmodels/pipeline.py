@@ -1,6 +1,5 @@
 """`wm run`: the stages in order, round after round."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +29,36 @@ from worldmodels.store.writer import settle
 
 
 def run(folder: RunFolder, pipe: Path | None) -> dict[str, Any]:
-    """Train, then close with the learning curve, an evaluation and the report."""
+    """Train, then close with an evaluation and the report."""
     config = folder.config
-    if config.run.learner != "world_model":
+    if config.method.learner:
         with folder.timing(f"train_{config.run.learner}"):
             train_learner(folder, (), pipe)
-        curve, report = learner_curve(folder), write_learner_report
+        curve = learner_curve(folder)
     elif pipe is not None:
         raise WorldModelsError("Only C51, MuZero and AlphaZero take episodes from a pipe.")
     else:
         _run_rounds(folder)
-        curve, report = learning_curve(folder.logs.rows("rounds"), config), write_report
+        curve = learning_curve(folder.logs.rows("rounds"), config)
     save_figure(folder.path / "learning_curve.png", curve)
-    return _conclude(folder, report)
+    result: dict[str, Any] = {"run_dir": str(folder.path)}
+    if config.general.game_name and (episodes := config.run.eval_episodes):
+        with folder.timing("evaluate"):
+            glimpse = folder.path / "agent.gif"
+            scores = evaluate(folder, folder.best_agent(), episodes, glimpse=glimpse)
+        # Unlike `json`, pydantic writes null for a number that is not finite.
+        text = TypeAdapter(dict[str, Any]).dump_json(scores, indent=2)
+        write_bytes(folder.path / "evaluation.json", text + b"\n")
+        result |= scores
+    if config.run.report:
+        with folder.timing("report"):
+            result["report"] = str(report(folder))
+    return result
+
+
+def report(run: RunFolder, output: Path | None = None) -> Path:
+    write = write_learner_report if run.config.method.learner else write_report
+    return write(run, output)
 
 
 def _check_actions(run: RunFolder) -> None:
@@ -85,20 +101,3 @@ def _run_rounds(run: RunFolder) -> None:
     if config.finish.epochs:
         with run.timing("finish"):
             finish(run)
-
-
-def _conclude(run: RunFolder, report: Callable[[RunFolder], Path]) -> dict[str, Any]:
-    config = run.config
-    result: dict[str, Any] = {"run_dir": str(run.path)}
-    if config.general.game_name and config.run.eval_episodes:
-        with run.timing("evaluate"):
-            glimpse = run.path / "agent.gif"
-            scores = evaluate(run, run.best_agent(), config.run.eval_episodes, glimpse=glimpse)
-        # Unlike `json`, pydantic writes null for a number that is not finite.
-        text = TypeAdapter(dict[str, Any]).dump_json(scores, indent=2)
-        write_bytes(run.path / "evaluation.json", text + b"\n")
-        result |= scores
-    if config.run.report:
-        with run.timing("report"):
-            result["report"] = str(report(run))
-    return result

@@ -1,11 +1,11 @@
 """Any stored agent as something that plays."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Protocol
 
 from worldmodels.agents.mind import Mind
 from worldmodels.agents.rollout import Policy, PolicyOptions
-from worldmodels.config.schema import SECTIONS_OF
+from worldmodels.config.methods import METHODS
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import Task
 from worldmodels.weights import Weights
@@ -18,23 +18,23 @@ class Player(Protocol):
 
 
 def load_player(agent: Weights) -> Player:
-    """Another learner's package is looked up by name, so that nothing here depends on it."""
-    if (learner := agent.meta.get("learner")) is None:
-        return Mind(agent)
-    if learner not in [name for name in SECTIONS_OF if name != "world_model"]:
+    name = agent.meta.get("learner", "world_model")
+    if not isinstance(name, str) or name not in METHODS:
         raise WorldModelsError(
-            f"{agent.origin} is of the learner {learner!r}: upgrade worldmodels to use it."
+            f"{agent.origin} is of the learner {name!r}: upgrade worldmodels to use it."
         )
-    return import_module(f"worldmodels.learners.{learner}.player").load(agent)
+    return resolve_name(METHODS[name].player)(agent)
 
 
 def check_agent_fits(agent: Weights, task: Task) -> Task:
-    """A world model must see as it was trained to. Other agents can take their own look.
-    Returns the agent's own task."""
+    """Refuse an agent that cannot play a task. Returns the task that it was trained on."""
     player = load_player(agent)
-    own, keys = player.task, ["action_repeat"]
-    if isinstance(player, Mind) or own.rendered > task.rendered or own.env_id != task.env_id:
-        keys = ["state_shape", "crop_range", *keys]
+    own = player.task
+    # A world model acts on the task's states. The others can crop and resize for themselves,
+    # given the same game and, if they were trained on its drawing, that too.
+    no_drawing = own.rendered and not task.rendered
+    same_states = isinstance(player, Mind) or no_drawing or own.env_id != task.env_id
+    keys = ["state_shape", "crop_range", "action_repeat"] if same_states else ["action_repeat"]
     for key in keys:
         if getattr(own, key) != getattr(task, key):
             raise WorldModelsError(

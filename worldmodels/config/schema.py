@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
 from worldmodels.config.crop import parse_crop
+from worldmodels.config.methods import METHODS, Method
 from worldmodels.config.replay_sections import C51, Learning, MuZero, Replay, Search
 from worldmodels.config.roles import INCIDENTAL, Affects, Ignored, Recorded, Shapes
 from worldmodels.config.section import (
@@ -217,14 +218,6 @@ class Playing(Section):
     keys: dict[str, Annotated[tuple[Real, ...], LISTED]] = Field(default_factory=dict)
 
 
-SECTIONS_OF = {
-    "world_model": ("vae_training", "rnn_training", "es_training", "finish", "play"),
-    "c51": ("replay", "learning", "c51"),
-    "muzero": ("replay", "learning", "search", "muzero"),
-    "alphazero": ("replay", "learning", "search"),
-}
-
-
 class Config(Section):
     """All settings. `load_config` makes one from a preset or a file."""
 
@@ -245,7 +238,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         general, shape = self.general, self.general.state_shape
-        if general.views and self.run.learner == "world_model":
+        if general.views and not self.method.learner:
             raise ValueError("V sees one view: set general.observation_key, not general.views")
         resized = general.crop_range or general.render or shape != General().state_shape
         if general.views and (resized or general.observation_key):
@@ -316,10 +309,14 @@ class Config(Section):
         kinds = {f"{name}.kind": Code(part.kind, part.kind_kwargs) for name, part in parts.items()}
         return kinds | {"general.game_name": Code(self.general.game_name, self.general.env_kwargs)}
 
+    @property
+    def method(self) -> Method:
+        return METHODS[self.run.learner]
+
     def unused_sections(self) -> set[str]:
         """Those that belong to other learners."""
-        own = SECTIONS_OF[self.run.learner]
-        return {name for names in SECTIONS_OF.values() for name in names if name not in own}
+        every = {name for method in METHODS.values() for name in method.sections}
+        return every - set(self.method.sections)
 
     def ignored(self) -> dict[str, str]:
         return {

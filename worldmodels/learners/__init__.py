@@ -1,1 +1,1 @@
-"""The learners on the replay buffer. The world-model code depends on none of this."""
+"""The learners on the replay buffer. `config/methods.py` lists them."""

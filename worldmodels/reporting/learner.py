@@ -79,7 +79,7 @@ def learner_curve(run: RunFolder) -> Figure:
 def _findings(run: RunFolder, rows: Rows) -> Iterator[tuple[str, str]]:
     returns, best = column(rows, "return_mean"), best_row(rows)
     if len(rows) and (clipped := column(rows, "clipped_share")[-1]) > 0.2:
-        setting = "c51.support" if run.config.run.learner == "c51" else "muzero.reach"
+        setting = run.config.method.value_range
         yield f"{clipped:.0%} of the targets lie outside the range of values.", f"Widen {setting}."
     if best is None:
         return

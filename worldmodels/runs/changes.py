@@ -43,7 +43,8 @@ def _check_recording(run: RunFolder) -> None:
 
 def check_remaining_work(run: RunFolder, more_to_learn: bool = False) -> None:
     """For a command that trains to the end of the run."""
-    config, replays = run.config, run.config.run.learner != "world_model"
+    config = run.config
+    replays = bool(config.method.learner)
     begun = run.learning_state is not None if replays else run.rollouts.exists()
     fixed = Config.keys_for(Affects.START | Affects.LEARNER_START if replays else Affects.START)
     for key in run.changes:

@@ -154,8 +154,7 @@ class RunFolder:
 
     def score(self, episode: Episode) -> float:
         """A world model knows no players, so to it every reward is its own."""
-        own = self.config.run.learner == "world_model"
-        return float(episode.rewards.sum()) if own else episode.score
+        return episode.score if self.config.method.learner else float(episode.rewards.sum())
 
     def file(self, name: str) -> Path:
         """Paths in a config are relative to the run folder, so that it can be moved."""
@@ -197,8 +196,8 @@ class RunFolder:
         return weights.load(path or require(own, command), kind)
 
     def latest_agent(self, vae: Path | None = None, memory: Path | None = None) -> Weights:
-        if (learner := self.config.run.learner) != "world_model":
-            return weights.load(require(self.latest, f"train-{learner}"), "agent")
+        if self.config.method.learner:
+            return weights.load(require(self.latest, f"train-{self.config.run.learner}"), "agent")
         controller = self.load("controller")
         return checkpoints.bundle(self.load("vae", vae), self.load("memory", memory), controller)
 

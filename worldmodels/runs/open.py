@@ -95,7 +95,8 @@ def opened(
 
 
 def folder_for(config: ConfigSource | None, run_dir: PathLike | None) -> Path:
-    return Path("data", "runs", _name(config)) if run_dir is None else Path(run_dir).expanduser()
+    name = "custom" if isinstance(config, Config) else Path(config or DEFAULT_PRESET).stem
+    return Path("data", "runs", name) if run_dir is None else Path(run_dir).expanduser()
 
 
 def run_or_pretrained(
@@ -106,12 +107,6 @@ def run_or_pretrained(
     if config is not None or run_dir is not None or latest:
         raise WorldModelsError("A pretrained agent has its own config: leave out -c, -d, --latest.")
     return pretrained_folder(pretrained)
-
-
-def _name(config: ConfigSource | None) -> str:
-    if isinstance(config, Config):
-        return "custom"
-    return DEFAULT_PRESET if config is None else Path(config).stem
 
 
 def _device(name: str | int | torch.device) -> torch.device:

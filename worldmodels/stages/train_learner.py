@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 from worldmodels.agents.jobs import task_of
 from worldmodels.config.loading import ConfigSource
+from worldmodels.config.methods import METHODS
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.experience import Experience
-from worldmodels.learners.learner import Learner
 from worldmodels.learners.session import Session
 from worldmodels.runs.changes import check_remaining_work
 from worldmodels.runs.folder import RUN_FILE, RunFolder
@@ -20,12 +20,6 @@ from worldmodels.store.recording import PathLike
 from worldmodels.weights import Weights
 from worldmodels.workers.threads import torch_threads
 
-DEFAULT_PRESETS = {
-    "c51": "cartpole-c51",
-    "muzero": "cartpole-muzero",
-    "alphazero": "tictactoe-alphazero",
-}
-
 
 def by_default(
     learner: str, config: ConfigSource | None, run_dir: PathLike | None
@@ -33,7 +27,7 @@ def by_default(
     """With no config, the folder's own; in a new folder, the learner's preset."""
     if config is not None:
         return config, run_dir
-    preset = DEFAULT_PRESETS[learner]
+    preset = METHODS[learner].preset
     path = folder_for(preset, run_dir)
     return None if (path / RUN_FILE).exists() else preset, path
 
@@ -68,12 +62,11 @@ def with_search(folder: RunFolder, agent: Weights, options: Options) -> Weights:
 
 
 def train_learner(folder: RunFolder, warm_start: Sequence[Path], pipe: Path | None) -> None:
-    settings, general = folder.config.learning, folder.env
+    settings = folder.config.learning
     if settings.frames is None and settings.games is None:
         raise WorldModelsError("Set a limit: learning.frames or learning.games.")
-    task = task_of(general)
-    module = import_module(f"worldmodels.learners.{folder.config.run.learner}.learner")
-    learner: Learner = module.Implementation(folder.config, task, folder.compute)
+    task = task_of(folder.env)
+    learner = resolve_name(folder.config.method.learner)(folder.config, task, folder.compute)
     if not (settings.episodes or pipe or folder.finished or settings.limit_reached(0, 0)):
         raise WorldModelsError(
             "With learning.episodes = 0 nobody plays, so the limit must be 0, or add --ingest."
@@ -81,6 +74,6 @@ def train_learner(folder: RunFolder, warm_start: Sequence[Path], pipe: Path | No
     check_eval_env(folder)
     with torch_threads(settings.threads):
         session = Session(folder, learner)
-        experience = Experience(folder, general, task, learner.action_set)
+        experience = Experience(folder, folder.env, task, learner.action_set)
         with experience.open(warm_start, pipe):
             session.run(experience)

@@ -14,7 +14,7 @@ from worldmodels.replay.training_buffer import TrainingBuffer
 from worldmodels.weights import Weights
 
 
-class Implementation(PlanningLearner):
+class AlphaZeroLearner(PlanningLearner):
     def check(self) -> None:
         Rules.of(self.task)
         names = {view.name for view in self.task.views}

@@ -42,6 +42,3 @@ class AlphaZeroPlayer(Planner):
         )
         found = self.positions(following)
         return found._replace(rewards=np.array(rewards), discounts=found.discounts * turns)
-
-
-load = AlphaZeroPlayer

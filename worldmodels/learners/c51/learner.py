@@ -21,7 +21,7 @@ from worldmodels.runs.lookup import find_agent
 from worldmodels.weights import Weights
 
 
-class Implementation(Learner):
+class C51Learner(Learner):
     _borrowed: Weights | None = None
 
     def listed_actions(self) -> Sequence[Sequence[float]]:

@@ -19,7 +19,7 @@ from worldmodels.replay.training_buffer import TrainingBuffer
 from worldmodels.weights import Weights
 
 
-class Implementation(PlanningLearner):
+class MuZeroLearner(PlanningLearner):
     def check(self) -> None:
         config, task = self.config, self.task
         playing = is_self_play(task.env_id, task.env_kwargs)
@@ -84,3 +84,6 @@ class Implementation(PlanningLearner):
             buffer.refresh(
                 count, lambda stale: list(search_again(self.compute.workers, agent, stale))
             )
+
+
+Implementation = MuZeroLearner

@@ -49,6 +49,3 @@ class MuZeroPlayer(Planner):
             rewards = (rewards - before) * signs
         logits, values = model.judge(found.latents)
         return Positions(following, logits, values, rewards, self._discount * turns)
-
-
-load = MuZeroPlayer

@@ -96,7 +96,7 @@ def _with_search(
 
 def reanalyse_file(run: RunFolder, path: Path, count: int | None) -> Path:
     """The `count` stalest episodes, or all, get the latest agent's search."""
-    if run.config.run.learner != "muzero":
+    if not run.config.method.learns_dynamics:
         raise WorldModelsError(
             f"Reanalysis needs a MuZero agent, and {run.path} has none. Name its folder with -d."
         )
