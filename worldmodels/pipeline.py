@@ -88,12 +88,14 @@ def _run_rounds(run: RunFolder) -> None:
     check_eval_env(run)
     _check_actions(run)
     while not run.finished:
-        log.info(f"--- Round {run.round + run.evolved} of {config.run.rounds}")
+        number = run.round + 1 if run.evolved else run.round
+        log.info(f"--- Round {number} of {config.run.rounds}")
         if config.general.game_name:
             with run.timing("record"):
                 record(run, fill_round=True)
         elif run.evolved:
-            run.round, run.evolved = run.round + 1, False
+            run.round = number
+            run.evolved = False
             run.save()
         for stage in (train_vae, convert, train_mem, train_es):
             with run.timing(stage.__name__):

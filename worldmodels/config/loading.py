@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from pydantic import InstanceOf, ValidationError
 
 from worldmodels.config.arguments import checked
+from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.schema import Config, UnfitPatches
 from worldmodels.config.section import Entry
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
 
-DEFAULT_PRESET = "carracing"
 MAX_BYTES = 1 << 20
 _PRESETS = Path(str(resources.files("worldmodels.presets")))
 PATCHES = "vae_training.patch_size"

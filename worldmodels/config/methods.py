@@ -3,6 +3,8 @@ as entry points, and are imported only when they are used."""
 
 from typing import NamedTuple
 
+DEFAULT_PRESET = "carracing"
+
 
 class Method(NamedTuple):
     sections: tuple[str, ...]  # beside those that every method has
@@ -16,7 +18,7 @@ class Method(NamedTuple):
 METHODS = {
     "world_model": Method(
         ("vae_training", "rnn_training", "es_training", "finish", "play"),
-        "carracing",
+        DEFAULT_PRESET,
         "worldmodels.agents.mind:Mind",
     ),
     "c51": Method(

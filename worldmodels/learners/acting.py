@@ -1,4 +1,4 @@
-"""What every learner's policy does around its choice: seeing, stacking, and a menu of actions."""
+"""What every learner's policy does around its choice: seeing, stacking, and a set of actions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -42,11 +42,9 @@ def action_set_of(space: ActionSpace, listed: Sequence[Sequence[float]] = ()) ->
 
 
 def as_choices(action_set: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """The nearest entry of the menu for each action, `[T, 1]`."""
-    distances = np.square(actions[:, None].astype(np.float32) - action_set.astype(np.float32)).sum(
-        -1
-    )
-    return distances.argmin(1)[:, None].astype(np.int16)
+    """The nearest entry of the action set for each action, `[T, 1]`."""
+    offsets = actions[:, None].astype(np.float32) - action_set.astype(np.float32)
+    return np.square(offsets).sum(-1).argmin(1)[:, None].astype(np.int16)
 
 
 def as_inputs(task: Task, frames: np.ndarray) -> dict[str, torch.Tensor]:
@@ -79,20 +77,18 @@ class ActionSetPlayer:
 
 
 class ActionSetPolicy:
-    """A subclass says which entry of the menu to take."""
+    """A subclass says which entry of the action set to take."""
 
     def __init__(self, task: Task, meta: dict[str, Any], options: PolicyOptions) -> None:
         self.task, self.options, self._version = task, options, meta["version"]
         self.action_set = task.action_space.typed(np.array(meta["menu"]))
         self.history = History(len(options.seeds), meta["model"]["stack"])
-        # The states are another's when this agent plays for a recording with other preprocessing.
+        # Playing for a recording that crops or resizes otherwise, it must make its own states.
         self._own_look = None if task.sees_like(options.worlds[0].task) else Preprocessor(task)
         self._noise = None
         if options.noise is not None:
-            codec = ActionCodec(
-                ActionSpace.between("discrete", (), "int64", 0, len(self.action_set) - 1)
-            )
-            self._noise = Noise(codec, options.noise, options.hold, options.seeds)
+            choices = ActionSpace.between("discrete", (), "int64", 0, len(self.action_set) - 1)
+            self._noise = Noise(ActionCodec(choices), options.noise, options.hold, options.seeds)
 
     @torch.inference_mode()
     def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -118,7 +114,7 @@ class ActionSetPolicy:
         return as_inputs(self.task, self.history.frames[rows])
 
     def legal(self, rows: np.ndarray) -> np.ndarray:
-        """Which entries of the menu may be taken, `[B, choices]`."""
+        """Which entries of the action set may be taken, `[B, choices]`."""
         space, legal = self.task.action_space, np.ones((len(rows), len(self.action_set)), bool)
         for place, row in enumerate(rows):
             if (mask := space.legal(self.options.worlds[row].raw)) is not None:

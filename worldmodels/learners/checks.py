@@ -57,19 +57,15 @@ def check_episode(episode: Episode, task: Task, action_set: np.ndarray, levels: 
     space, (low, high) = task.action_space, task.action_space.bounds
     if actions.shape[1] != space.dim or ((actions < low - 1e-6) | (actions > high + 1e-6)).any():
         raise WorldModelsError(f"Its actions are not among {space}.")
-    if (
-        not space.continuous
-        and (action_set[as_choices(action_set, actions)[:, 0]] != actions).any()
-    ):
+    nearest = action_set[as_choices(action_set, actions)[:, 0]]
+    if not space.continuous and (nearest != actions).any():
         raise WorldModelsError("It has an action that is not among the learner's choices.")
     if is_self_play(task.env_id, task.env_kwargs) and "player" not in episode.per_step:
         raise WorldModelsError("It does not say which player made each move.")
     if levels > 1 and not 0 <= episode.label("level") < levels:
         raise WorldModelsError(f"Its level is not from 0 to {levels - 1}.")
-    columns, choices = (
-        episode.per_step,
-        len(action_set) if space.continuous else np.prod(space.choices),
-    )
+    columns = episode.per_step
+    choices = len(action_set) if space.continuous else np.prod(space.choices)
     for name in columns.keys() & {"policy", "legal"}:
         if columns[name].shape[1] != choices:
             raise WorldModelsError(f"Its {name} rows do not have {choices} numbers.")

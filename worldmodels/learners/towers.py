@@ -72,15 +72,16 @@ class Towers(nn.Module):
     ) -> None:
         super().__init__()
         self._views, self._choices = [View.model_validate(view) for view in views], choices
+        planes = 1 if choices else 0
         self.towers, self.width = nn.ModuleList(), stack * choices
         for view in self._views:
             tower: nn.Module
             if _is_picture(view):
                 height, width, depth = _as_image(view.shape)
-                tower, size = _tower(height, width, stack * (depth + bool(choices)), channels)
+                tower, size = _tower(height, width, stack * (depth + planes), channels)
             elif 0 < window <= board_side(view):
                 height, width, depth = _as_image(view.shape)
-                depth = stack * (depth + bool(choices))
+                depth = stack * (depth + planes)
                 tower = nn.Sequential(nn.Conv2d(depth, channels, window), nn.ReLU(inplace=True))
                 size = (height - window + 1) * (width - window + 1) * channels
             else:

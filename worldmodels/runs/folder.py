@@ -10,14 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from worldmodels.config import trust
-from worldmodels.config.loading import (
-    DEFAULT_PRESET,
-    ConfigSource,
-    began_with,
-    load,
-    preset_names,
-    validate,
-)
+from worldmodels.config.loading import ConfigSource, began_with, load, preset_names, validate
+from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.schema import Config, General
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
@@ -46,6 +40,17 @@ class RunFolder:
     compute: Compute = field(default_factory=Compute)
     warnings: tuple[str, ...] = ()  # from loading the config
 
+    def __post_init__(self) -> None:
+        self.rollouts = self.path / "rollouts.h5"
+        self.latents = self.path / "latents.h5"
+        self.vae = self.file(self.config.vae_training.ckpt_path)
+        self.memory = self.file(self.config.rnn_training.ckpt_path)
+        self.controller = self.file(self.config.es_training.mind_path)
+        self.best = self.path / AGENT_FILE
+        self.latest = self.path / LATEST_FILE  # of a learner on the replay buffer
+        self.logs = Logs(self.path, self.config)
+        self.seed = self.config.general.seed
+
     @classmethod
     def read(
         cls, path: Path, source: ConfigSource | None, overrides: Mapping[str, Any] | None = None
@@ -59,7 +64,7 @@ class RunFolder:
             run = replace(stored, **load(stored.config, overrides)._asdict())
         else:
             chosen = DEFAULT_PRESET if source is None else source
-            preset = chosen if isinstance(chosen, str) and chosen in preset_names() else ""
+            preset = str(chosen) if chosen in preset_names() else ""
             run = cls(path, preset=preset, **load(chosen, overrides)._asdict())
         for key, code in run.config.code().items():
             named = source is not None or key in overrides
@@ -67,21 +72,18 @@ class RunFolder:
                 trust.grant(code)
         if stored is None:
             return run
-        if source is not None and run.preset and stored._is_of(run.preset):
-            return cls.read(path, None, overrides)._in_place_of(run)
-        changes = stored.config.differences(run.config)
-        return replace(run, round=stored.round, evolved=stored.evolved, changes=changes)
+        if source is None or not (run.preset and stored._is_of(run.preset)):
+            changes = stored.config.differences(run.config)
+            return replace(run, round=stored.round, evolved=stored.evolved, changes=changes)
+        # The command that began a run resumes it, however its preset has been tuned since.
+        resumed = replace(cls.read(path, None, overrides), preset=run.preset)
+        if own := resumed.config.differences(run.config):
+            kept = ", ".join(f"{key} = {value!r}" for key, value in own.items())
+            resumed.warnings += (f"{path} keeps its own settings, not {run.preset}'s: {kept}",)
+        return resumed
 
     def _is_of(self, preset: str) -> bool:
         return began_with(preset, self.config) if self.preset is None else self.preset == preset
-
-    def _in_place_of(self, fresh: "RunFolder") -> "RunFolder":
-        """The command that began a run resumes it, however its preset has been tuned since."""
-        self.preset = fresh.preset
-        if own := self.config.differences(fresh.config):
-            kept = ", ".join(f"{key} = {value!r}" for key, value in own.items())
-            self.warnings += (f"{self.path} keeps its own settings, not {self.preset}'s: {kept}",)
-        return self
 
     @contextmanager
     def applying_changes(self) -> Iterator[None]:
@@ -93,7 +95,8 @@ class RunFolder:
             return [self.round, *(file.exists() and file.stat().st_mtime_ns for file in files)]
 
         file = self.path / RUN_FILE
-        stored, before = file.read_bytes() if file.exists() else None, made()
+        stored = file.read_bytes() if file.exists() else None
+        before = made()
         self.save()
         try:
             yield
@@ -114,10 +117,6 @@ class RunFolder:
         write_bytes(self.path / RUN_FILE, (json.dumps(content, indent=2) + "\n").encode())
 
     @cached_property
-    def logs(self) -> Logs:
-        return Logs(self.path, self.config)
-
-    @cached_property
     def learning_state(self) -> Weights | None:
         """What a learner on the replay buffer had saved when this command began."""
         return weights.load_if_present(self.path / STATE_FILE, "learning")
@@ -128,10 +127,6 @@ class RunFolder:
             with checkpoints.interpreting(state):
                 return self.config.learning.limit_reached(state.meta["games"], state.meta["frames"])
         return self.evolved and self.round >= self.config.run.rounds
-
-    @property
-    def seed(self) -> int:
-        return self.config.general.seed
 
     def require_trust(self, key: str) -> None:
         trust.require(self.config.code()[key], self.path / RUN_FILE, key)
@@ -159,35 +154,6 @@ class RunFolder:
     def file(self, name: str) -> Path:
         """Paths in a config are relative to the run folder, so that it can be moved."""
         return self.path / Path(name).expanduser()
-
-    @property
-    def rollouts(self) -> Path:
-        return self.path / "rollouts.h5"
-
-    @property
-    def latents(self) -> Path:
-        return self.path / "latents.h5"
-
-    @property
-    def vae(self) -> Path:
-        return self.file(self.config.vae_training.ckpt_path)
-
-    @property
-    def memory(self) -> Path:
-        return self.file(self.config.rnn_training.ckpt_path)
-
-    @property
-    def controller(self) -> Path:
-        return self.file(self.config.es_training.mind_path)
-
-    @property
-    def best(self) -> Path:
-        return self.path / AGENT_FILE
-
-    @property
-    def latest(self) -> Path:
-        """The newest agent of a learner on the replay buffer."""
-        return self.path / LATEST_FILE
 
     def load(self, kind: str, path: Path | None = None) -> Weights:
         """The run's V, M or C, or the one at `path`."""

@@ -9,7 +9,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from worldmodels.agents.jobs import close_simulators
-from worldmodels.config.loading import DEFAULT_PRESET, ConfigSource
+from worldmodels.config.loading import ConfigSource
+from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.roles import Affects
 from worldmodels.config.schema import Config
 from worldmodels.errors import WorldModelsError

@@ -28,7 +28,9 @@ def play_game(weights: Weights, *, second: bool) -> float | None:
     player, game = load_player(weights), Game(**task["env_kwargs"] | {"opponent": ""})
     world, look = SimpleNamespace(task=player.task, raw=game.reset()[0]), Preprocessor(player.task)
     policy = player.policy(PolicyOptions([0], [world]))
-    person, over, outcome = game.state.current_player() ^ second, False, 0.0
+    first = game.state.current_player()
+    person = 1 - first if second else first
+    over = False
     while not over:
         mover = game.state.current_player()
         # It may stack what it sees, so it looks at the turns that it looked at in training.
@@ -42,8 +44,8 @@ def play_game(weights: Weights, *, second: bool) -> float | None:
             policy.history.chosen[0] = move
         world.raw, reward, over, _, _ = game.step(move)
         outcome = reward if mover == person else -reward
-    print(f"\n{game.render().rstrip()}\n{OUTCOMES[(outcome > 0) - (outcome < 0)]}")
-    return outcome + 0.0
+    print(f"\n{game.render().rstrip()}\n{OUTCOMES[int(np.sign(outcome))]}")
+    return outcome + 0.0  # a draw is not -0.0
 
 
 def _ask(state: Any) -> int | None:

@@ -34,11 +34,11 @@ class AlphaZeroPlayer(Planner):
         legal[over, 0] = True  # a finished game has one move, which changes nothing
         logits, values = self.network.judge(self.network.represent(views), legal)
         held = np.fromiter(states, object, len(states))
-        return Positions(held, logits, values * ~over, np.zeros(len(over)), self._discount * ~over)
+        discounts = np.where(over, 0.0, self._discount)
+        return Positions(held, logits, np.where(over, 0.0, values), np.zeros(len(over)), discounts)
 
     def step(self, states: np.ndarray, actions: np.ndarray) -> Positions:
-        following, rewards, turns = zip(
-            *map(self.rules.after, states, actions.tolist()), strict=True
-        )
+        moves = map(self.rules.after, states, actions.tolist())
+        following, rewards, turns = zip(*moves, strict=True)
         found = self.positions(following)
         return found._replace(rewards=np.array(rewards), discounts=found.discounts * turns)

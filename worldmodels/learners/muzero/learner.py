@@ -1,6 +1,7 @@
 """How MuZero learns."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,19 +49,16 @@ class MuZeroLearner(PlanningLearner):
         for k in range(settings.unroll):
             steps.append(model.dynamics(latents, memories, actions[:, k].long(), signs[:, k]))
             # Halving the gradient at each step keeps its sum from growing with the unroll.
-            latents, memories = (
-                steps[-1].latents.lerp(steps[-1].latents.detach(), 0.5),
-                steps[-1][1],
-            )
+            latents = steps[-1].latents.lerp(steps[-1].latents.detach(), 0.5)
+            memories = steps[-1].memories
         imagined, _, rewards, passes = (torch.stack(x, 1) for x in zip(*steps, strict=True))
 
         figures = self.prediction_losses(torch.cat([first[:, None], imagined], 1), batch, buffer)
         earned, real = batch.rewards, batch.observed[:, 1:]
         if settings.value_prefix:
             earned = value_prefix(earned, batch.signs[:, :-1])
-        figures["reward_loss"] = self.mean(
-            model.scale.loss(rewards, earned), batch.mask[:, :-1], batch
-        )
+        errors = model.scale.loss(rewards, earned)
+        figures["reward_loss"] = self.mean(errors, batch.mask[:, :-1], batch)
         passed = (signs[:, 1:] != signs[:, :-1]).float()
         mistakes = binary_cross_entropy_with_logits(passes, passed, reduction="none")
         figures["turn_loss"] = self.mean(mistakes, real, batch)
@@ -70,9 +68,8 @@ class MuZeroLearner(PlanningLearner):
         if settings.consistency:
             with torch.no_grad():
                 seen = self.represent(batch, slice(1, None))
-            figures["consistency_loss"] = self.mean(
-                (imagined - seen).square().mean(-1), real, batch
-            )
+            distances = (imagined - seen).square().mean(-1)
+            figures["consistency_loss"] = self.mean(distances, real, batch)
             total = total + settings.consistency * figures["consistency_loss"]
         return figures | {"loss": total}
 
@@ -80,10 +77,8 @@ class MuZeroLearner(PlanningLearner):
         # A fraction of an episode becomes a chance of a whole one.
         chance = seeding.generator(self.config.general.seed, "reanalyse", version).random()
         if count := int(self.config.muzero.reanalyse * episodes + chance):
-            agent = self.agent(version)
-            buffer.refresh(
-                count, lambda stale: list(search_again(self.compute.workers, agent, stale))
-            )
+            search = partial(search_again, self.compute.workers, self.agent(version))
+            buffer.refresh(count, lambda stale: list(search(stale)))
 
 
 Implementation = MuZeroLearner

@@ -18,7 +18,8 @@ class Stepped(NamedTuple):
 class Model(Predictor):
     def __init__(self, heads: str, reach: int, value_prefix: bool, **sizes: Any) -> None:
         super().__init__(**sizes, scale=Scale(reach if heads == "categorical" else 0))
-        width, self.memory_width = self.width, self.width * value_prefix
+        width = self.width
+        self.memory_width = width if value_prefix else 0
         self.actions = nn.Embedding(self.choices, 2 * width)
         self.widen, self.narrow = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
         self.prefix = nn.GRUCell(2 * width + 1, width) if value_prefix else None

@@ -31,7 +31,7 @@ BATCH = 512  # positions that are searched together
 def search_again(
     workers: Workers, agent: Weights, episodes: Iterable[Episode]
 ) -> Iterator[Episode]:
-    """The episodes with new policies and values. Their actions must be places on the menu."""
+    """The episodes with new policies and values. Their actions must index the action set."""
     shared = Shared(agent.key, partial(MuZeroPlayer, agent))
     for group in workers.map(_search_group, shared, _groups(episodes)):
         yield from group
@@ -58,9 +58,10 @@ def _search_group(player: MuZeroPlayer, episodes: list[Episode]) -> list[Episode
             rows = slice(first, first + BATCH)
             states = as_inputs(player.task, frames[rows])
             roots = player.roots_of(states, past_actions[rows], legal[rows])
-            found.append(search(roots, player.step, player.settings)[1:3])
+            found.append(search(roots, player.step, player.settings))
     ends = np.cumsum([len(part[0]) for part in parts])[:-1]
-    policies, values = (np.split(np.concatenate(x), ends) for x in zip(*found, strict=True))
+    policies = np.split(np.concatenate([each.policies for each in found]), ends)
+    values = np.split(np.concatenate([each.values for each in found]), ends)
     version = player.meta["version"]
     return [_with_search(*each, version) for each in zip(episodes, policies, values, strict=True)]
 

@@ -33,9 +33,8 @@ class PlanningLearner(Learner):
         if not (missing := np.isnan(values) & ~np.isnan(episode.per_step["policy"][:, 0])).any():
             return episode
         players = np.append(episode.per_step.get("player", np.zeros(steps)), 0)
-        returns, _ = n_step_parts(
-            episode.rewards, players, True, steps, self.config.replay.discount
-        )
+        discount = self.config.replay.discount
+        returns, _ = n_step_parts(episode.rewards, players, True, steps, discount)
         values = np.where(missing, returns, values).astype(np.float32)
         return replace(episode, per_step={**episode.per_step, "value": values})
 

@@ -67,7 +67,9 @@ class SearchPolicy(ActionSetPolicy):
             rngs = [self._rngs[row] for row in searched] if self._rngs else ()
             roots = self._planner.roots(self, searched)
             found = search(roots, self._planner.step, self._settings, rngs)
-            chosen[~opening], policies[~opening], values[~opening] = found[:3]
+            chosen[~opening] = found.actions
+            policies[~opening] = found.policies
+            values[~opening] = found.values
         for row, policy, value in zip(rows, policies, values, strict=True):
             self._found[row].append((policy, value))
         return chosen
@@ -81,11 +83,7 @@ class SearchPolicy(ActionSetPolicy):
                 self.see(episode.final_state[None], np.array([row]))
                 labels["final_value"] = self._planner.roots(self, np.array([row])).values[0]
             searched = {"policy": policies, "value": values.astype(np.float32)}
-            annotated.append(
-                replace(
-                    episode,
-                    per_step={**episode.per_step, **searched},
-                    per_episode={**episode.per_episode, **labels},
-                )
-            )
+            per_step = {**episode.per_step, **searched}
+            per_episode = {**episode.per_episode, **labels}
+            annotated.append(replace(episode, per_step=per_step, per_episode=per_episode))
         return annotated

@@ -13,6 +13,7 @@ SMALLEST_RANGE = 0.01
 SMALLEST_PRIOR = 1e-200
 # The row of a child that does not exist yet. It leads to itself, and passes a return on unchanged.
 NOWHERE = -1
+LOGITS, PRIORS, VISITS, Q = EDGE_FIELDS = range(4)  # what a node holds for each of its actions
 
 
 class Positions(NamedTuple):
@@ -42,11 +43,11 @@ class Trees:
         self.count, self._choices = roots.logits.shape
         rows = self.count * (simulations + 1) + 1
         self.states = np.empty((rows, *roots.states.shape[1:]), roots.states.dtype)
-        self._edges = np.zeros((rows, 4, self._choices))  # the first four of `Nodes`
-        self.priors = self._edges[:, 1]
+        self._edges = np.zeros((rows, len(EDGE_FIELDS), self._choices))
+        self.priors = self._edges[:, PRIORS]
         self._children = np.full(rows * self._choices, NOWHERE)
         self.favourites, self._next = np.zeros(rows, int), np.full(rows, NOWHERE)
-        self._places = np.zeros(rows, int)  # of each node's visits, among its parent's edges
+        self._places = np.zeros(rows, int)  # where in the flat `_edges` a node's visits are
         self._estimates, self._totals, self._rewards = np.zeros((3, rows))
         self._discounts, self.passes = np.ones((2, rows))
         # The q of the action that leads to each node. At a root, the model's value.
@@ -58,7 +59,10 @@ class Trees:
     def _add(self, found: Positions) -> slice:
         rows = slice(self.size, self.size + self.count)
         logits = found.logits.T.astype(float, order="C")
-        self._edges[rows, 0], self.priors[rows] = found.logits, softmax(logits).T + SMALLEST_PRIOR
+        self._edges[rows, LOGITS], self.priors[rows] = (
+            found.logits,
+            softmax(logits).T + SMALLEST_PRIOR,
+        )
         self.states[rows] = found.states
         self._estimates[rows] = self._totals[rows] = found.values
         self._rewards[rows], self._discounts[rows] = found.rewards, found.discounts
@@ -72,7 +76,9 @@ class Trees:
     def descend(self) -> np.ndarray:
         """The rows from each root to a node whose favourite is untried, then NOWHERE:
         `[depth, B]`. A child's row is larger than its parent's."""
-        path, ended = [self.rows[0]], np.full(self.count, NOWHERE).tobytes()
+        path = [self.rows[0]]
+        # This is the innermost loop, and comparing bytes spares NumPy's overhead for each call.
+        ended = np.full(self.count, NOWHERE).tobytes()
         while (rows := self._next[path[-1]]).tobytes() != ended:
             path.append(rows)
         return np.array(path)
@@ -82,7 +88,7 @@ class Trees:
         have changed, roots first."""
         new, actions = self._add(found), self.favourites[leaves]
         newest = self._children[leaves * self._choices + actions] = self.rows.ravel()[new]
-        self._places[new] = (4 * leaves + 2) * self._choices + actions
+        self._places[new] = (len(EDGE_FIELDS) * leaves + VISITS) * self._choices + actions
         gains = [self._rewards[new] + self._discounts[new] * self._estimates[new]]
         upwards = path[:0:-1]
         for reward, discount in zip(self._rewards[upwards], self._discounts[upwards], strict=True):
@@ -97,7 +103,7 @@ class Trees:
         places, passes = self._places[below], self.passes[below]
         worths = self._rewards[below] + self._discounts[below] * (self._totals[below] / passes)
         edges[places] = passes
-        edges[places + self._choices] = self._worths[below] = worths
+        edges[places + (Q - VISITS) * self._choices] = self._worths[below] = worths
         return changed
 
     def ranges(self) -> np.ndarray:
