@@ -1,6 +1,6 @@
 """Each command as a function.
 
-All take `config` (a preset's name, a file or a `Config`; by default the run folder's own),
+All take `config` (a preset's name, a file, a dict or a `Config`; by default the folder's own),
 `run_dir` (by default `data/runs/<config name>`) and the keyword `Options`.
 """
 
@@ -15,13 +15,14 @@ from worldmodels.agents.agent import Agent
 from worldmodels.config.arguments import checked
 from worldmodels.config.loading import ConfigSource
 from worldmodels.config.roles import Affects
+from worldmodels.envs import given
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.muzero.reanalysis import reanalyse_file
 from worldmodels.progress import log, reporting
 from worldmodels.runs.changes import check_remaining_work
-from worldmodels.runs.folder import RunFolder, require
+from worldmodels.runs.folder import RUN_FILE, RunFolder, require
 from worldmodels.runs.lookup import find_agent, find_player
-from worldmodels.runs.open import Options, opened, run_or_pretrained
+from worldmodels.runs.open import Options, folder_for, naming_env, opened, run_or_pretrained
 from worldmodels.runs.trained import WorldModel
 from worldmodels.seeding import unseen_seeds
 from worldmodels.stages import export
@@ -30,7 +31,7 @@ from worldmodels.stages.convert import convert as convert_stage
 from worldmodels.stages.evaluate import evaluate as evaluate_stage
 from worldmodels.stages.film_dream import film_dream
 from worldmodels.stages.import_data import import_data as import_stage
-from worldmodels.stages.init import write_starter
+from worldmodels.stages.init import starting_config, write_starter
 from worldmodels.stages.play_game import play_game as play_game_stage
 from worldmodels.stages.produce import produce
 from worldmodels.stages.record import record as record_stage
@@ -50,13 +51,25 @@ class Callback(Protocol):
 
 @checked
 def run(
-    config: ConfigSource | None = None,
+    config: ConfigSource | given.Environment | None = None,
     run_dir: PathLike | None = None,
     *,
     ingest: PathLike | None = None,
     **options: Unpack[Options],
 ) -> dict[str, Any]:
-    """Every stage, every round. Returns `run_dir` and the figures of the closing evaluation."""
+    """Every stage, every round. Returns `run_dir` and the figures of the closing evaluation.
+
+    `config` may be an environment or its factory, which starts from the config of `init`.
+    """
+    if isinstance(config, given.Env) or callable(config):
+        if options.get("env") is not None:
+            raise WorldModelsError("The environment is given twice: as config, and as env.")
+        path = folder_for({}, run_dir)
+        begun = (path / RUN_FILE).exists()
+        with naming_env(config, None if begun else {}, path, options) as named:
+            overrides = named["overrides"] or {}
+            start = None if begun else starting_config(overrides["general.game_name"], overrides)
+            return run(start, path, ingest=ingest, **named)
     with opened(config, run_dir, options, check=check_remaining_work) as folder:
         return pipeline.run(folder, _path(ingest))
 

@@ -21,7 +21,7 @@ from worldmodels.progress import log
 MAX_BYTES = 1 << 20
 _PRESETS = Path(str(resources.files("worldmodels.presets")))
 PATCHES = "vae_training.patch_size"
-ConfigSource = InstanceOf[Config] | str | os.PathLike[str]
+ConfigSource = InstanceOf[Config] | Mapping[str, Any] | str | os.PathLike[str]
 
 
 class _UnfitPatchesError(WorldModelsError):
@@ -41,7 +41,7 @@ class Loaded(NamedTuple):
 def load_config(
     source: ConfigSource = DEFAULT_PRESET, overrides: Mapping[str, Any] | None = None
 ) -> Config:
-    """A preset, a TOML or JSON file, or a `Config`, with `{"section.key": value}` on top."""
+    """A preset, a TOML or JSON file, a dict or a `Config`, with `{"section.key": value}` on top."""
     loaded = load(source, overrides or {})
     for warning in loaded.warnings:
         log.warning(warning)
@@ -50,7 +50,7 @@ def load_config(
 
 def load(source: ConfigSource, overrides: Mapping[str, Any]) -> Loaded:
     """As `load_config`, but the caller shows the warnings."""
-    values = source.model_dump() if isinstance(source, Config) else _read(os.fspath(source))
+    values = _values(source)
     try:
         return Loaded(validate(_overridden(values, overrides)))
     except _UnfitPatchesError as error:
@@ -61,6 +61,21 @@ def load(source: ConfigSource, overrides: Mapping[str, Any]) -> Loaded:
         size = validate(values).vae_training.patch_size
         config = validate(_overridden(values, {**overrides, PATCHES: 0}))
         return Loaded(config, (f"{PATCHES} is 0 in place of {size}, because {error}",))
+
+
+def _values(source: ConfigSource) -> dict[str, Any]:
+    """A dict holds sections, as a file does, or `section.key` names, or both."""
+    if isinstance(source, Config):
+        return source.model_dump()
+    if not isinstance(source, Mapping):
+        return _read(os.fspath(source))
+    sections = {name: value for name, value in source.items() if "." not in name}
+    keys = {name: value for name, value in source.items() if "." in name}
+    for name in keys:
+        section, _, key = name.partition(".")
+        if isinstance(sections.get(section), Mapping) and key in sections[section]:
+            raise WorldModelsError(f"{name} is given twice: by that name, and in its section.")
+    return _overridden(_extended(sections, Path(), ()), keys)
 
 
 def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

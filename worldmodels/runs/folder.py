@@ -13,6 +13,7 @@ from worldmodels.config import trust
 from worldmodels.config.loading import ConfigSource, began_with, load, preset_names, validate
 from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.schema import Config, General
+from worldmodels.envs import given
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
@@ -135,6 +136,7 @@ class RunFolder:
     def env(self) -> General:
         """The settings to make the environment from."""
         self.require_trust("general.game_name")
+        given.require(self.config.general.game_name, self.path)
         return self.config.general
 
     @property

@@ -13,6 +13,7 @@ from worldmodels.config.loading import ConfigSource
 from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.roles import Affects
 from worldmodels.config.schema import Config
+from worldmodels.envs import given
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log, reporting
 from worldmodels.runs.changes import check_changes
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     overrides: Mapping[str, Any] | None  # {"section.key": value}, like --set
     seed: int | str | None  # it sets general.seed, which reads text too
     workers: int | None
+    env: given.Environment | None  # in place of general.game_name
     cluster: str | None  # a Dask scheduler's address
     device: str | int | torch.device | None
     quiet: bool
@@ -44,6 +46,13 @@ def opened(
     check: Callable[[RunFolder], None] | None = None,
 ) -> Iterator[RunFolder]:
     """A command that is `only` a report, say, writes nothing and takes only a report's settings."""
+    if (env := options.get("env")) is not None:
+        with (
+            naming_env(env, config, folder_for(config, run_dir), options) as named,
+            opened(config, run_dir, named, writes=writes, only=only, check=check) as folder,
+        ):
+            yield folder
+        return
     writes = writes and only is None
     overrides = dict(options.get("overrides") or {})
     if options.get("seed") is not None:
@@ -95,8 +104,24 @@ def opened(
         yield folder
 
 
+@contextmanager
+def naming_env(
+    env: given.Environment, config: ConfigSource | None, path: Path, options: Options
+) -> Iterator[Options]:
+    """Yields the options with a `general.game_name` that stands for `env` meanwhile."""
+    overrides = options.get("overrides") or {}
+    if "general.game_name" in overrides:
+        raise WorldModelsError("Give env or general.game_name, not both.")
+    kwargs = RunFolder.read(path, config, overrides).config.general.env_kwargs
+    with (
+        reporting(options.get("quiet", False)),
+        given.registered(env, kwargs, sent=options.get("workers") != 1) as name,
+    ):
+        yield options | {"env": None, "overrides": {**overrides, "general.game_name": name}}
+
+
 def folder_for(config: ConfigSource | None, run_dir: PathLike | None) -> Path:
-    name = "custom" if isinstance(config, Config) else Path(config or DEFAULT_PRESET).stem
+    name = "custom" if isinstance(config, Config | Mapping) else Path(config or DEFAULT_PRESET).stem
     return Path("data", "runs", name) if run_dir is None else Path(run_dir).expanduser()
 
 

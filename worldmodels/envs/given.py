@@ -1,0 +1,143 @@
+"""An environment or a factory that a caller hands over in Python, in place of a name.
+
+It is registered with Gymnasium for the length of one call, which is how workers get it too. A run
+folder stores only that name: the environment itself never goes to disk.
+"""
+
+import inspect
+import io
+import pickle
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import cloudpickle
+import gymnasium as gym
+
+from worldmodels.errors import WorldModelsError
+from worldmodels.progress import log
+
+NAMESPACE = "given"
+Env = gym.Env
+Environment = Env | Callable[..., Env]
+_USE_A_FACTORY = "Give a factory instead: a class, or a function that makes a new one each time."
+
+
+@contextmanager
+def registered(env: Environment, kwargs: Mapping[str, Any], *, sent: bool) -> Iterator[str]:
+    """Yields its name, which is that of the innermost environment's class. A factory is called
+    with `kwargs`, and must be fit to be `sent` to other processes."""
+    maker = _Maker(_Copier(env) if isinstance(env, gym.Env) else env)
+    if sent:
+        remedy = "Build all that it needs inside it, or pass workers=1."
+        with _explaining("env cannot be sent to workers", remedy):
+            cloudpickle.dumps(maker)
+    own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+    with maker(**own) as first, maker(**own) as second:
+        if first.unwrapped is second.unwrapped:
+            raise WorldModelsError(
+                "env gives the same environment each time, but several are played at once. "
+                "Make a new one inside it."
+            )
+        kind = re.sub(r"\W", "_", type(first.unwrapped).__name__)
+        limit = first.spec.max_episode_steps if first.spec else None
+    name = f"{NAMESPACE}/{kind}-v0"
+    gym.register(name, maker, max_episode_steps=limit, disable_env_checker=True)
+    try:
+        yield name
+    finally:
+        del gym.registry[name]
+
+
+def require(name: str, origin: object) -> None:
+    if name.startswith(f"{NAMESPACE}/") and name not in gym.registry:
+        raise WorldModelsError(
+            f"{origin} was given its environment ({name}) in Python, and stores no copy.\n"
+            "Give it again there, as in worldmodels.evaluate(None, run_dir, env=...), or to "
+            "evaluate, name it with --set general.game_name=module:factory."
+        )
+
+
+@dataclass(frozen=True)
+class _Maker:
+    factory: Callable[..., gym.Env] = field(repr=False)
+    # Workers keep their simulators for as long as the registration's `repr` stays the same.
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # Gymnasium copies a spec for every wrapper
+
+    def __call__(self, **kwargs: Any) -> gym.Env:
+        with _explaining("Cannot make the environment", "env is called with general.env_kwargs."):
+            takes_mode = "render_mode" in inspect.signature(self.factory).parameters
+            mode = None if takes_mode else kwargs.pop("render_mode", None)
+            env = self.factory(**kwargs)
+        if not isinstance(env, gym.Env):
+            raise WorldModelsError(f"env returned {type(env).__name__}, not a gymnasium.Env.")
+        if mode is not None:
+            env.unwrapped.render_mode = mode
+        return env
+
+
+class _Copier:
+    """Makes copies of an environment, so the caller's own is never stepped or closed.
+
+    `deepcopy` would leave a wrapper's lambda looking at the original. Classes are kept out of the
+    pickle, since loading one that a script defines would replace its methods.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        self._classes: list[type] = []
+        buffer = io.BytesIO()
+        with _explaining(f"{env} cannot be copied", _USE_A_FACTORY):
+            _Saver(buffer, self._classes).dump(env)
+        self._pickled = buffer.getvalue()
+        if isinstance(env.unwrapped, gym.utils.EzPickle):
+            log.warning(
+                f"Copies of {type(env.unwrapped).__name__} are made from its constructor's "
+                "arguments, so they lack any change made to it since. A factory can make those."
+            )
+
+    def __call__(self, **kwargs: Any) -> gym.Env:
+        if kwargs:
+            raise WorldModelsError(
+                f"An environment that exists cannot take {', '.join(kwargs)} from "
+                f"general.env_kwargs or run.eval_kwargs. {_USE_A_FACTORY}"
+            )
+        with _explaining("env cannot be copied", _USE_A_FACTORY):
+            return _Loader(self._pickled, self._classes).load()
+
+
+class _Saver(cloudpickle.Pickler):
+    def __init__(self, buffer: io.BytesIO, classes: list[type]) -> None:
+        super().__init__(buffer)
+        self._classes = classes
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, type):
+            return None
+        self._classes.append(value)
+        return len(self._classes) - 1
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self, pickled: bytes, classes: list[type]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._classes = classes
+
+    def persistent_load(self, place: int) -> type:
+        return self._classes[place]
+
+
+@contextmanager
+def _explaining(problem: str, remedy: str) -> Iterator[None]:
+    """The caller's code may raise anything."""
+    try:
+        yield
+    except WorldModelsError:
+        raise
+    except Exception as error:
+        raise WorldModelsError(f"{problem}: {type(error).__name__}: {error}\n{remedy}") from error
