@@ -63,6 +63,7 @@ def test_a_file_extends_a_file_beside_it_that_extends_a_preset():
         ('extends = "b.toml"', "itself: a.toml extends b.toml extends a.toml"),
         ('extends = "a.toml"', "itself: a.toml extends a.toml"),
         ('extends = "carracin"', "a.toml extends 'carracin', which is neither .* carracing"),
+        ('extend = "tiny"', "Did you mean extends"),
         ('extends = ["tiny"]', "must name one preset or file"),
         ('[general]\nextends = "tiny"', "belongs at the top"),
         ('extends = "tiny"\ngeneral = 3', "general = 3: must be a section"),

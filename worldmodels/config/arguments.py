@@ -39,6 +39,8 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     is asked for. Everything else arrives as it was given. For a class, decorate its methods.
     """
     signature = inspect.signature(function)
+    if any(each.kind == each.VAR_POSITIONAL for each in signature.parameters.values()):
+        raise TypeError("*args have no names to be checked by")
     title = function.__qualname__.removesuffix(".__init__")
 
     @cache

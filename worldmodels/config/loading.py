@@ -215,7 +215,7 @@ def _unknown(name: str) -> str:
     # A real key in the wrong section is a better guess than a similar key in this one.
     known = [key for key in keys if key.split(".")[1] == name.split(".")[-1]]
     known = known if "." in name else known[:1]
-    known = known or (keys if "." in name else [*keys, *Config.model_fields])
+    known = known or (keys if "." in name else [*keys, *Config.model_fields, "extends"])
     nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)[0]
     return f"There is no setting {name}. Did you mean {nearest}?"
 

@@ -66,8 +66,8 @@ def opened(
         if only is not None and key in folder.changes.keys() - Config.keys_for(only):
             work = str(only.name).lower().replace("_", " ")
             raise WorldModelsError(f"{key} has no effect on a {work}. Leave it out.")
-    device, count = _device(options.get("device") or "cpu"), options.get("workers")
-    Workers(count)
+    device = _device(options.get("device") or "cpu")
+    Workers(count := options.get("workers"))  # refuses a bad count, and starts nothing
     if (cluster := options.get("cluster")) is not None and count is not None:
         raise WorldModelsError("A cluster has its own workers: leave out --workers.")
     with ExitStack() as stack:
@@ -86,7 +86,7 @@ def opened(
             if check is not None:
                 check(folder)
             for key, old in folder.changes.items():
-                # One that was not asked for by name may be an earlier --set that -c has undone.
+                # A change that no option names may undo an earlier --set, so it is a warning.
                 say = log.info if key in overrides else log.warning
                 say(f"{key} changes from {old!r} to {folder.config.flat()[key]!r}")
             if folder.config.run.tensorboard:

@@ -22,9 +22,9 @@ from worldmodels.weights import Weights
 
 class MuZeroLearner(PlanningLearner):
     def check(self) -> None:
-        config, task = self.config, self.task
-        playing = is_self_play(task.env_id, task.env_kwargs)
-        scored = is_self_play(task.env_id, task.env_kwargs | config.run.eval_kwargs)
+        config = self.config
+        playing = is_self_play(self.task.env_id, self.task.env_kwargs)
+        scored = is_self_play(self.task.env_id, self.task.env_kwargs | config.run.eval_kwargs)
         if playing != scored and (config.muzero.action_planes or config.replay.stack > 1):
             raise WorldModelsError(
                 "Against an opponent the agent sees only its own turns, unlike in self-play. "
