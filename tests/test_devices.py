@@ -1,6 +1,8 @@
 """Where tensors are placed, checked with no accelerator: a pretend one computes on the CPU, and
 refuses what a real one would."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -9,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import worldmodels
 from tests.learners.small import shrunk
 from tests.toy import QUICK, toy
+from worldmodels.models import descent
 
 AWAY = torch.device("mps")
 MAY_MIX = {"copy_", "__getitem__", "_has_compatible_shallow_copy_type", "__set__", "to"}
@@ -88,3 +91,21 @@ def test_every_stage_keeps_its_tensors_on_the_device(name):
     with PretendAccelerator() as accelerator:
         result = worldmodels.run(CONFIGS[name](), "run", device="mps", **QUICK)
     assert accelerator.moved > 30 and result["episodes"] > 0
+
+
+def test_gradients_are_clipped_on_a_device_with_no_foreach_kernels():
+    """As "mps" is."""
+    layer = torch.nn.Linear(2, 2, device="meta")
+    optimiser = descent.adam(layer)
+    descent.descend(optimiser, layer(torch.ones(2, device="meta")).sum(), 0.1, max_gradient=1.0)
+    assert optimiser.state[layer.weight]["step"] == 1
+
+
+def test_the_averaged_copy_of_an_lstm_is_flattened_for_cudnn(monkeypatch):
+    flattened, validated = [], []
+    monkeypatch.setattr(torch.nn.LSTM, "flatten_parameters", lambda self: flattened.append(self))
+    callback = SimpleNamespace(on_epoch_end=lambda model, _: validated.append(model.lstm))
+    for stage in worldmodels.record, worldmodels.train_vae, worldmodels.convert:
+        stage(CONFIGS["plain"](), "run", **QUICK)
+    worldmodels.train_mem(None, "run", callbacks=[callback], **QUICK)
+    assert validated[0] in flattened

@@ -23,7 +23,7 @@ def test_it_finds_the_peak_without_touching_numpys_generator():
 
 def test_replay_rebuilds_the_search_bit_for_bit():
     whole, resumed = climb(CmaEs(6, 0.5, 8, seed=0), 30, 1.0), CmaEs(6, 0.5, 8, seed=0)
-    resumed.replay(np.array(whole.history[:17]))
+    assert resumed.resume(whole.arrays(), 17)
     assert np.array_equal(climb(resumed, 13, 1.0).mean, whole.mean)
     assert not np.array_equal(climb(CmaEs(6, 0.5, 8, seed=1), 30, 1.0).mean, whole.mean)
 
@@ -73,3 +73,24 @@ def test_a_population_equals_its_members_one_at_a_time(batches):
     expected = torch.nn.functional.pad(features, (0, 1), value=1) @ parameters.view(5, 4, 2)
     torch.testing.assert_close(linear.population(parameters, features), expected)
     torch.testing.assert_close(Controller.population(linear, parameters, features), expected)
+
+
+@pytest.mark.parametrize("size", [6, 2000])
+def test_a_search_that_replays_differently_goes_on_from_where_it_was(size):
+    """Another seed stands for another CPU, which also draws other candidates."""
+    first = climb(CmaEs(size, 0.5, 8, seed=0), 40, 1.0)
+    moved = CmaEs(size, 0.5, 8, seed=1)
+    assert not moved.resume(first.arrays(), 40)
+    assert np.array_equal(moved.average(0.5), first.average(0.5))
+    climb(moved, 1, 1.0)
+    np.testing.assert_allclose(moved.history["stds"][-1], first.history["stds"][-1], rtol=0.4)
+    climb(moved, 19, 1.0)
+    assert np.square(moved.mean - 1).sum() < np.square(first.mean - 1).sum()
+    again = CmaEs(size, 0.5, 8, seed=1)
+    assert again.resume(moved.arrays(), 50)
+    assert np.array_equal(climb(again, 10, 1.0).mean, moved.mean)
+
+
+@pytest.mark.parametrize("popsize", [2, 3])
+def test_the_smallest_populations_climb(popsize):
+    np.testing.assert_allclose(climb(CmaEs(4, 0.5, popsize, seed=0), 200, 1.0).mean, 1, atol=0.05)

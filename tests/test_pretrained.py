@@ -2,10 +2,11 @@ import json
 import sys
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 import worldmodels
-from tests.toy import QUICK, wm
+from tests.toy import FIXTURES, QUICK, wm
 from worldmodels import WorldModelsError
 from worldmodels.runs.lookup import pretrained_folder, pretrained_names
 
@@ -54,3 +55,21 @@ def test_a_run_folder_of_the_same_name_wins(finished):
 def test_an_unknown_name_lists_the_known():
     with pytest.raises(WorldModelsError, match=", ".join(pretrained_names())):
         worldmodels.evaluate(pretrained="pong")
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (np.full((96, 96, 3), np.nan), "NaN"),
+        (np.zeros((64, 64, 3), np.uint8), r"shape \(96, 96, 3\)"),
+        (np.zeros((1, 96, 96, 3), np.uint8), "shape"),
+        (None, "array of numbers"),
+    ],
+)
+def test_a_refused_observation_leaves_the_agent_as_it_was(bad, cause):
+    frames = np.load(FIXTURES / "carracing_actions.npz")["frames"]
+    calm, disturbed = (worldmodels.load_agent("carracing") for _ in range(2))
+    for frame in frames:
+        with pytest.raises(WorldModelsError, match=cause):
+            disturbed.act(bad)
+        assert np.array_equal(disturbed.act(frame), calm.act(frame))

@@ -70,3 +70,10 @@ def test_pictures_are_on_by_default_and_drawn_each_epoch(finished):
     worldmodels.train_mem(None, finished, overrides=changes, **QUICK)
     drawn = sorted(path.name for path in (finished / "logs" / "memory").iterdir())
     assert drawn == ["best.png", "round1_epoch1.png", "round1_epoch2.png"]
+
+
+def test_a_tilde_is_the_home_folder(finished, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(finished))
+    plot = MemoryVisualization("~/latents.h5", "~/vae.safetensors", "~/pictures")
+    assert plot.on_epoch_end("~/memory.safetensors", "a") == finished / "pictures" / "a.png"
+    assert not (tmp_path / "~").exists()

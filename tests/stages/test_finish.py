@@ -25,7 +25,7 @@ def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch, m
     assert read_rows(Path("unbroken/logs/rounds.csv")) == rows
 
     def tell(self, returns, real=CmaEs.tell):
-        if len(self.history) == 6:
+        if self.generation == 6:
             raise KeyboardInterrupt
         real(self, returns)
 

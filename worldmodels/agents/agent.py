@@ -24,11 +24,15 @@ class Agent:
         """Start an episode."""
         self._world = SimpleNamespace(task=self._player.task, raw=None)
         self._policy = self._player.policy(PolicyOptions([0], [self._world]))
-        self._steps, self._action = 0, np.empty(0)
+        self._steps = 0
+        self._action = np.empty(0)
 
     def act(self, observation: Any) -> Any:
-        """The action for `env.step`. Call it once for each step, with the raw observation."""
-        task, self._world.raw = self._player.task, observation
+        """The action for `env.step`. Call it once for each step, with the raw observation.
+        One that is refused leaves the agent as it was."""
+        task = self._player.task
+        self._preprocess.check(observation)
+        self._world.raw = observation
         if self._steps % task.action_repeat == 0:
             with torch_threads(1):
                 self._action = self._policy.act(self._preprocess(observation)[None], np.arange(1))

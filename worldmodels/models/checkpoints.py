@@ -49,7 +49,12 @@ def restore(new: Callable[[Sizes], Model], weights: Weights) -> Model:
 
 def place(model: Model, device: torch.device) -> Model:
     layout: Any = {"memory_format": torch.channels_last}
-    return model.to(device, **layout)
+    model.to(device, **layout)
+    for module in model.modules():
+        # A copy's weights are not in the one block that cuDNN wants.
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    return model
 
 
 def tensors_of(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:

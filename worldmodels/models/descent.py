@@ -29,5 +29,5 @@ def descend(
     optimiser.zero_grad()
     loss.backward()
     if max_gradient is not None:
-        nn.utils.clip_grad_norm_(group["params"], max_gradient, foreach=True)
+        nn.utils.clip_grad_norm_(group["params"], max_gradient)
     optimiser.step()

@@ -10,6 +10,7 @@ import torch
 from matplotlib.figure import Figure
 
 from worldmodels import seeding
+from worldmodels.config.arguments import checked
 from worldmodels.dreams.dream import Sampling, imagine_actions
 from worldmodels.dreams.starts import starts_at
 from worldmodels.errors import WorldModelsError
@@ -31,13 +32,14 @@ class MemoryVisualization:
     The real row comes from the recording, or is decoded from the latents if that is gone.
     """
 
+    @checked
     def __init__(
         self,
         latents: PathLike,
         vae: PathLike,
         folder: PathLike,
         *,
-        episodes: Sequence[int] | None = None,
+        episodes: list[int] | None = None,
         n_episodes: int = 4,
         n_rollouts: int = 8,
         step: int = 4,
@@ -48,17 +50,19 @@ class MemoryVisualization:
             raise WorldModelsError(
                 "n_episodes, n_rollouts and step must be at least 1; warm_up and temperature, 0."
             )
-        self._latents, self._folder = Path(latents), Path(folder)
-        self._vae_weights = weights.load(Path(vae), "vae")
+        self._latents = Path(latents).expanduser()
+        self._folder = Path(folder).expanduser()
+        self._vae_weights = weights.load(Path(vae).expanduser(), "vae")
         self._vae = checkpoints.vae_from(self._vae_weights)
         self._episodes, self._count = episodes, n_episodes
         self._offsets = np.arange(n_rollouts + 1) * step
         self._warm_up, self._temperature = warm_up, temperature
 
+    @checked
     def on_epoch_end(self, model: Memory | PathLike, name: str) -> Path:
         """Draw `name`.png for a model in training, or for a checkpoint file."""
         if isinstance(model, str | os.PathLike):
-            saved = weights.load(Path(model), "memory")
+            saved = weights.load(Path(model).expanduser(), "memory")
             check_pair(saved.origin, saved.meta["vae"], self._vae_weights, "wm train-mem")
             model = checkpoints.memory_from(saved)
         with open_all([self._latents], latent=True) as (file,):

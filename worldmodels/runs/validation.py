@@ -43,7 +43,8 @@ def keep_if_best(
     record = -np.inf
     if holder is not None:
         earlier = holder.meta.get("validation", {})
-        if earlier.get("exam") == conditions:
+        # A stored mean that is not finite could never be beaten.
+        if earlier.get("exam") == conditions and np.isfinite(earlier["mean"]):
             record = earlier["mean"]
         else:
             again = _play(run, replace(request, agent=holder))
@@ -74,6 +75,8 @@ def validate(
 
     returns = np.array([run.score(episode) for episode in episodes])
     mean = float(returns.mean())
+    if clip := run.config.rnn_training.reward_clip:  # as the dream's rewards are
+        episodes = [replace(episode, rewards=episode.rewards.clip(*clip)) for episode in episodes]
     real_score = horizon_return(episodes, settings.horizon)
     line = f"{name}: {verdict(returns, record)}"
     if settings.validation_noise:

@@ -1,6 +1,7 @@
 """Evolves C with CMA-ES, in the dream or in the real environment."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -58,21 +59,18 @@ def train_es(
     dreamers = None
     features = np.empty(0)
     recorded: dict[str, Any] = {}
-    transitions = 0
+    latents = latents or [run.path / name for name in memory.meta["latents"]]
     if settings.world == "dream" or settings.components:
-        latents = latents or [require(run.path / p, "convert") for p in memory.meta["latents"]]
         for path in latents:
-            settle(path)
+            settle(require(path, "convert"))
         with open_all(latents, latent=True) as files:
             starts, surprises = draw_starts(run, files, vae, model)
             recorded = files[0].header.env
             meta["inputs"] = [file.identity for file in files]
-            transitions = sum(file.transitions for file in files)
         dreamers = Dreamers(run.compute, memory, controller, codec, starts, surprises)
         features = features_of(model, *starts).detach().cpu().numpy()
     task = _task(run, vae, model, recorded)
-    real = run.config.general.fingerprint_values() if settings.world == "real" else None
-    job = seeding.fingerprint(meta, settings.fingerprint_values(), real)
+    job = _job(run, meta, memory)
     meta |= {"task": task.model_dump(mode="json"), "action_map": settings.action_map}
     meta |= {"config": settings.model_dump(mode="json"), "model": settings.sizes()}
 
@@ -107,14 +105,32 @@ def train_es(
     controller.set_flat(evolve(spec, controller, lambda _: features, fitness))
     weights.save(run.controller, stored())
 
-    score = None if dreamers is None else _expected_return(dreamers, controller, trial)
+    score = (
+        None
+        if dreamers is None
+        else _expected_return(dreamers, controller, codec, trial, settings.validation_noise)
+    )
     figures = validate(run, checkpoints.bundle(vae, memory, stored()), score)
     row = {"round": run.round, "job": job, "world": settings.world, "dream_score": score}
-    row["env_steps"] = transitions * task.action_repeat
+    steps = _recorded_steps(latents)
+    row["env_steps"] = steps and steps * task.action_repeat
     run.logs.add("rounds", [row | figures], key=["job"])
     run.evolved = True
     run.save()
     return run.controller
+
+
+def _job(run: RunFolder, meta: dict[str, Any], memory: Weights) -> str:
+    """A name for all that decides what a generation computes."""
+    settings = run.config.es_training
+    if settings.world == "real":
+        elsewhere: object = run.config.general.fingerprint_values()
+    else:
+        # The clip that M was trained with is covered by M's identity.
+        clip = run.config.rnn_training.model_dump(mode="json")["reward_clip"]
+        same = clip == memory.meta.get("config", {}).get("reward_clip")
+        elsewhere = None if same else {"reward_clip": clip}
+    return seeding.fingerprint(meta, settings.fingerprint_values(), elsewhere)
 
 
 def trial_of(run: RunFolder) -> Trial:
@@ -125,13 +141,25 @@ def trial_of(run: RunFolder) -> Trial:
     return Trial(es.horizon, Sampling(rnn.temperature, es.sampling), objective, es.action_noise)
 
 
-def _expected_return(dreamers: Dreamers, controller: Controller, trial: Trial) -> float:
-    """What M expects from ordinary starts: no cap, no tail and no noise on the actions."""
-    plain = replace(trial, objective=Objective(trial.objective.reward_range), action_noise=0.0)
+def _expected_return(
+    dreamers: Dreamers, controller: Controller, codec: ActionCodec, trial: Trial, noise: float
+) -> float:
+    """What M expects of a validation: ordinary starts, its noise, no cap and no tail."""
+    plain = Trial(trial.horizon, trial.sampling, Objective(trial.objective.reward_range))
+    if codec.space.continuous:
+        plain = replace(plain, action_noise=noise)
+    else:
+        plain = replace(plain, random_actions=noise)
     rows = np.arange(dreamers.count)[:SCORED_STARTS]
-    return float(
-        dreamers.returns(controller.flat()[None], rows, plain, seeding.generator("score")).mean()
-    )
+    rng = seeding.generator("score")
+    return float(dreamers.returns(controller.flat()[None], rows, plain, rng).mean())
+
+
+def _recorded_steps(paths: Sequence[Path]) -> int | None:
+    """None if the files are gone."""
+    with suppress(WorldModelsError), open_all(paths, latent=True) as files:
+        return sum(file.transitions for file in files)
+    return None
 
 
 def _task(run: RunFolder, vae: Weights, memory: Memory, recorded: dict[str, Any]) -> Task:

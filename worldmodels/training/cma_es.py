@@ -1,6 +1,7 @@
 """CMA-ES by ask and tell. It maximises, and knows no task."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,28 +13,38 @@ DIAGONAL_ABOVE = 1500
 
 
 class CmaEs:
-    """Starts at zero. Its state is its seed and `history`: `replay` rebuilds the rest, since
-    pycma itself can only be pickled."""
+    """Starts at zero. pycma's state can only be pickled, so a search is saved as its `history`."""
 
     def __init__(self, size: int, sigma: float, popsize: int, seed: int) -> None:
+        self.diagonal = size > DIAGONAL_ABOVE
+        self._size = size
+        self._first_sigma = sigma
+        self._popsize = popsize
+        self._seed = seed
+        self.history: dict[str, list[np.ndarray]] = {"fitness": [], "means": [], "stds": []}
+        self._begin()
+
+    def _begin(self) -> None:
+        """A new strategy, at the mean and spread that the history ends with."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Could not import matplotlib")
             import cma
 
-        rng = np.random.default_rng(seed)
-        self.diagonal = size > DIAGONAL_ABOVE
+        self.begun_at = self.generation
+        rng = np.random.default_rng([self._seed, self.begun_at] if self.begun_at else self._seed)
         options = {
-            "popsize": popsize,
+            "popsize": self._popsize,
             "CMA_diagonal": self.diagonal,
             # Any real seed would reseed numpy's global generator.
             "seed": np.nan,
             "randn": lambda *shape: rng.standard_normal(shape),
             "verbose": -10,
         }
-        self._strategy = cma.CMAEvolutionStrategy(np.zeros(size), sigma, options)
-        self._asked: list[np.ndarray] = []
-        self.history: list[np.ndarray] = []  # the fitnesses of each generation
-        self._means: list[np.ndarray] = []
+        sigma = self._first_sigma
+        if self.begun_at:
+            sigma = self.history["stds"][-1].mean()
+            options["CMA_stds"] = self.history["stds"][-1] / sigma
+        self._strategy = cma.CMAEvolutionStrategy(self.mean, sigma, options)
 
     def ask(self) -> np.ndarray:
         """Candidates `[P, size]`."""
@@ -43,27 +54,54 @@ class CmaEs:
     def tell(self, fitness: np.ndarray) -> None:
         if not np.isfinite(fitness).all():
             raise WorldModelsError(
-                f"A fitness in generation {len(self.history) + 1} is inf or NaN. "
+                f"A fitness in generation {self.generation + 1} is inf or NaN. "
                 "Check the environment's rewards, or train M again."
             )
         self._strategy.tell(self._asked, (-fitness).tolist())
-        self.history.append(fitness)
-        self._means.append(self.mean)
+        self.history["fitness"].append(fitness)
+        self.history["means"].append(np.array(self._strategy.mean))
+        self.history["stds"].append(np.array(self._strategy.stds))
 
-    def replay(self, history: np.ndarray) -> None:
-        for fitness in history:
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = {name: np.array(rows) for name, rows in self.history.items()}
+        return arrays | {"begun_at": np.array(self.begun_at)}
+
+    def resume(self, saved: Mapping[str, np.ndarray], generation: int) -> bool:
+        """Go to a generation of saved `arrays`. Returns whether the search goes on bit for bit.
+
+        Telling the saved fitnesses again restores everything, but only if the same candidates are
+        drawn, as they are not on another CPU or version of pycma. Then the search takes the saved
+        mean and spread, and has only its correlations to learn again.
+        """
+        self._jump(saved, min(int(saved.get("begun_at", 0)), generation))
+        for fitness in saved["fitness"][self.generation : generation]:
             self.ask()
             self.tell(fitness)
+        if not generation or "means" not in saved:
+            return True
+        if np.allclose(self.mean, saved["means"][generation - 1], rtol=0, atol=1e-6 * self.sigma):
+            return True
+        self._jump(saved, generation)
+        return False
+
+    def _jump(self, saved: Mapping[str, np.ndarray], generation: int) -> None:
+        if generation:
+            self.history = {name: list(saved[name][:generation]) for name in self.history}
+            self._begin()
+
+    @property
+    def generation(self) -> int:
+        return len(self.history["fitness"])
 
     @property
     def mean(self) -> np.ndarray:
-        return np.array(self._strategy.mean)
+        return self.average(0)
 
     def average(self, share: float) -> np.ndarray:
         """The mean over the last share of the generations. A noisy fitness makes the search
         wander around its optimum, and the middle of that path is closer than its end."""
-        count = max(round(share * len(self._means)), 1)
-        return np.mean(self._means[-count:], 0) if self._means else self.mean
+        count = max(round(share * self.generation), 1)
+        return np.mean(self.history["means"][-count:] or [np.zeros(self._size)], 0)
 
     @property
     def sigma(self) -> float:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -44,32 +44,42 @@ def evolve(
     given parameters lead C to see, for the directions to search along."""
     settings = spec.settings
     state = weights.load_if_present(spec.state_file, "search")
-    if state is None or state.meta.get("job") != spec.job:
-        arrays = {"base": start.flat(), "fitness": np.zeros((0, settings.popsize))}
-        state = Weights("search", arrays, {"job": spec.job})
-    space = Subspace(state.arrays["base"].ravel())
-    if settings.components:
-        directions = start.directions(space.base, features(space.base), settings.components)
-        space = Subspace(space.base, directions)
-    done = len(state.arrays["fitness"])
+    saved = {"base": start.flat(), "fitness": np.empty(0)}
+    if state is not None and state.meta.get("job") == spec.job:
+        saved = state.arrays
+    # Stored, since another CPU may find the same axes with other signs.
+    where = {name: saved[name] for name in ("base", "directions") if name in saved}
+    where["base"] = where["base"].ravel()
+    if settings.components and "directions" not in where:
+        sample = features(where["base"])
+        where["directions"] = start.directions(where["base"], sample, settings.components)
+    space = Subspace(**where)
+    done = len(saved["fitness"])
     if done > spec.generations:
         raise WorldModelsError(
             f"The search has had {done} generations, so {spec.section}.epochs cannot be "
-            f"{spec.generations}. Raise it, or remove {state.origin} to start again."
+            f"{spec.generations}. Raise it, or remove {spec.state_file} to start again."
         )
     if done < spec.generations:
         done -= done % fitness.review_every
     search = CmaEs(space.size, settings.sigma, settings.popsize, spec.seed)
     if search.diagonal:
         log.info(f"controller: {space.size:,} parameters, so the search is diagonal")
-    search.replay(state.arrays["fitness"][:done])
+    if not search.resume(saved, done):
+        log.info(
+            "controller: another CPU or cma began this search. It goes on from its saved mean."
+        )
+    if done and "means" not in saved:
+        log.warning(
+            f"{spec.state_file} holds only fitnesses, which rebuild its search only on the CPU and "
+            "libraries that began it. If those have changed, remove it to search again."
+        )
     rows: list[dict[str, object]] = []
 
     def save() -> None:
         spec.logs.add("controller", rows, key=("job", "generation"))
         rows.clear()
-        history = np.array(search.history).reshape(-1, settings.popsize)
-        weights.save(spec.state_file, replace(state, arrays=state.arrays | {"fitness": history}))
+        weights.save(spec.state_file, Weights("search", where | search.arrays(), {"job": spec.job}))
 
     saved_at = time.monotonic()
     with bar(f"evolve in {spec.world}", spec.generations, "generations", done) as progress:

@@ -150,7 +150,8 @@ class Trainer(Generic[Model]):
     def __init__(self, spec: TrainingSpec[Model], model: Model) -> None:
         self._spec = spec
         self.model = checkpoints.place(model, spec.device).train()
-        self.average = copy.deepcopy(self.model).requires_grad_(False).eval()
+        self.average = checkpoints.place(copy.deepcopy(self.model), spec.device)
+        self.average.requires_grad_(False).eval()
         self._decay = 1.0  # since the average was last updated
         self._optimiser = descent.adam(self.model)
         self.steps = 0
