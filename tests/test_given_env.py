@@ -13,7 +13,7 @@ import pytest
 import worldmodels
 from tests.toy import QUICK, contents, toy
 from tests.toy_envs import Counting
-from worldmodels import Config, WorldModelsError, load_config
+from worldmodels import Config, WorldModelsError, load_config, pipeline
 from worldmodels.runs.folder import RunFolder
 from worldmodels.stages.init import starting_config
 
@@ -62,7 +62,7 @@ def test_an_environment_alone_starts_as_init_would_and_the_same_call_resumes(mon
     expected = starting_config("tests.toy_envs:Counting", SMALL)
     stored = RunFolder.read(Path("run"), None).config
     assert stored.differences(expected) == {"general.game_name": "given/Counting-v0"}
-    monkeypatch.setattr(worldmodels.api, "starting_config", None)
+    monkeypatch.setattr(pipeline, "starting_config", None)
     assert worldmodels.run(Counting, "run", overrides=SMALL, **QUICK) == first
 
     with pytest.raises(WorldModelsError, match=r"given its environment.*\n.*env=\.\.\."):

@@ -19,10 +19,15 @@ from worldmodels.envs import given
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.muzero.reanalysis import reanalyse_file
 from worldmodels.progress import log, reporting
-from worldmodels.runs.changes import check_remaining_work
-from worldmodels.runs.folder import RUN_FILE, RunFolder, require
+from worldmodels.runs.changes import check_remaining_work, require_world_model
+from worldmodels.runs.folder import RunFolder, require
 from worldmodels.runs.lookup import find_agent, find_player
-from worldmodels.runs.open import Options, folder_for, naming_env, opened, run_or_pretrained
+from worldmodels.runs.open import (
+    Options,
+    opened,
+    run_or_pretrained,
+    take_seed,
+)
 from worldmodels.runs.trained import WorldModel
 from worldmodels.seeding import unseen_seeds
 from worldmodels.stages import export
@@ -31,7 +36,7 @@ from worldmodels.stages.convert import convert as convert_stage
 from worldmodels.stages.evaluate import evaluate as evaluate_stage
 from worldmodels.stages.film_dream import film_dream
 from worldmodels.stages.import_data import import_data as import_stage
-from worldmodels.stages.init import starting_config, write_starter
+from worldmodels.stages.init import write_starter
 from worldmodels.stages.play_game import play_game as play_game_stage
 from worldmodels.stages.produce import produce
 from worldmodels.stages.record import record as record_stage
@@ -62,13 +67,7 @@ def run(
     `config` may be an environment or its factory, which starts from the config of `init`.
     """
     if isinstance(config, given.Env) or callable(config):
-        if options.get("env") is not None:
-            raise WorldModelsError("The environment is given twice: as config, and as env.")
-        path = folder_for({}, run_dir)
-        begun = (path / RUN_FILE).exists()
-        with naming_env(config, None if begun else {}, path, options) as named:
-            overrides = named["overrides"] or {}
-            start = None if begun else starting_config(overrides["general.game_name"], overrides)
+        with pipeline.starting(config, run_dir, options) as (start, path, named):
             return run(start, path, ingest=ingest, **named)
     with opened(config, run_dir, options, check=check_remaining_work) as folder:
         return pipeline.run(folder, _path(ingest))
@@ -105,7 +104,7 @@ def train_vae(
     **options: Unpack[Options],
 ) -> Path:
     """Train V. Returns its checkpoint."""
-    with opened(config, run_dir, options, check=_require_world_model) as folder:
+    with opened(config, run_dir, options, check=require_world_model) as folder:
         return train_vae_stage(folder, _paths(recordings))
 
 
@@ -135,7 +134,7 @@ def train_mem(
     **options: Unpack[Options],
 ) -> Path:
     """Train M. Returns its checkpoint. Callbacks get `on_epoch_end(model, name)`."""
-    with opened(config, run_dir, options, check=_require_world_model) as folder:
+    with opened(config, run_dir, options, check=require_world_model) as folder:
         return train_mem_stage(folder, _paths(latents), _path(vae), callbacks)
 
 
@@ -153,7 +152,7 @@ def train_es(
     """Evolve C in the `world` "dream" or "real", and validate it. Returns its checkpoint."""
     if world is not None:
         options["overrides"] = {**(options.get("overrides") or {}), "es_training.world": world}
-    with opened(config, run_dir, options, check=_require_world_model) as folder:
+    with opened(config, run_dir, options, check=require_world_model) as folder:
         return train_es_stage(folder, _paths(latents), _path(vae), _path(memory))
 
 
@@ -248,7 +247,7 @@ def evaluate(
     Or score its `latest` V, M and C, or another `agent`: an explorer's name or a run folder.
     The first episode can go to a `video`, a GIF or MP4; `render` shows them all in a window.
     """
-    first_seed = _first_seed(options)
+    first_seed = take_seed(options)
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
     with opened(config, run_dir, options, only=Affects.SCORE) as folder:
         if agent is not None and latest:
@@ -279,7 +278,7 @@ def dream(
     """Write reality, its reconstruction and the dream side by side, as a GIF or MP4 of `steps`
     decisions. The dream takes a new look after every `horizon`. Or `play` inside it, in a window.
     """
-    (seed,) = unseen_seeds(_first_seed(options), 1)
+    (seed,) = unseen_seeds(take_seed(options), 1)
     if play and (output, steps, horizon) != (None, None, None):
         raise WorldModelsError("Playing writes no file, and takes neither steps nor a horizon.")
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
@@ -381,22 +380,6 @@ def export_keras(
 def load_agent(run_dir: PathLike) -> Agent:
     """A run folder's best agent, or a pretrained one, with `reset()` and `act(observation)`."""
     return Agent(find_agent(run_dir))
-
-
-def _require_world_model(folder: RunFolder) -> None:
-    if folder.config.method.learner:
-        raise WorldModelsError(
-            f"This config is for {folder.config.run.learner}, which has no V, M or C. Name a world "
-            "model's with -c, and a run folder of its own."
-        )
-
-
-def _first_seed(options: Options) -> int:
-    """Takes `seed` out of the options, for a command in which it is an episode's, not the run's."""
-    seed = options.pop("seed", None) or 0
-    if isinstance(seed, str):
-        raise WorldModelsError(f"seed must be a whole number, not {seed!r}.")
-    return seed
 
 
 def _path(path: PathLike | None) -> Path | None:

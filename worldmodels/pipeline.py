@@ -1,22 +1,28 @@
 """`wm run`: the stages in order, round after round."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from worldmodels.agents.jobs import task_of
+from worldmodels.config.schema import Config
 from worldmodels.envs import adapters
+from worldmodels.envs.given import Environment
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import save_figure
 from worldmodels.plots.learning_curve import learning_curve
 from worldmodels.progress import log
 from worldmodels.reporting.learner import learner_curve, write_learner_report
-from worldmodels.runs.folder import RunFolder, require
+from worldmodels.runs.folder import RUN_FILE, RunFolder, require
+from worldmodels.runs.open import Options, folder_for, naming_env
 from worldmodels.runs.validation import check_eval_env
 from worldmodels.stages.convert import convert
 from worldmodels.stages.evaluate import evaluate
 from worldmodels.stages.finish import finish
+from worldmodels.stages.init import starting_config
 from worldmodels.stages.record import record
 from worldmodels.stages.train_es import train_es
 from worldmodels.stages.train_learner import train_learner
@@ -24,7 +30,7 @@ from worldmodels.stages.train_mem import train_mem
 from worldmodels.stages.train_vae import train_vae
 from worldmodels.stages.write_report import write_report
 from worldmodels.store.atomic import write_bytes
-from worldmodels.store.recording import Recording
+from worldmodels.store.recording import PathLike, Recording
 from worldmodels.store.writer import settle
 
 
@@ -54,6 +60,22 @@ def run(folder: RunFolder, pipe: Path | None) -> dict[str, Any]:
         with folder.timing("report"):
             result["report"] = str(report(folder))
     return result
+
+
+@contextmanager
+def starting(
+    env: Environment, run_dir: PathLike | None, options: Options
+) -> Iterator[tuple[Config | None, Path, Options]]:
+    """The config, folder and options of a run that is given only an environment. Once the run has
+    begun, its own config goes on."""
+    if options.get("env") is not None:
+        raise WorldModelsError("The environment is given twice: as config, and as env.")
+    path = folder_for({}, run_dir)
+    begun = (path / RUN_FILE).exists()
+    with naming_env(env, None if begun else {}, path, options) as named:
+        overrides = named["overrides"] or {}
+        config = None if begun else starting_config(overrides["general.game_name"], overrides)
+        yield config, path, named
 
 
 def report(run: RunFolder, output: Path | None = None) -> Path:

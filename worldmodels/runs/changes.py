@@ -60,6 +60,14 @@ def check_remaining_work(run: RunFolder, more_to_learn: bool = False) -> None:
             raise _refusal(run, key, "this run is finished", remedy)
 
 
+def require_world_model(folder: RunFolder) -> None:
+    if folder.config.method.learner:
+        raise WorldModelsError(
+            f"This config is for {folder.config.run.learner}, which has no V, M or C. Name a world "
+            "model's with -c, and a run folder of its own."
+        )
+
+
 def _refusal(run: RunFolder, key: str, reason: str, remedy: str = "") -> WorldModelsError:
     return WorldModelsError(
         f"Cannot change {key} from {run.changes[key]!r} to {run.config.flat()[key]!r}: "

@@ -135,6 +135,14 @@ def run_or_pretrained(
     return pretrained_folder(pretrained)
 
 
+def take_seed(options: Options) -> int:
+    """Takes `seed` out of the options, for a command in which it is an episode's, not the run's."""
+    seed = options.pop("seed", None) or 0
+    if isinstance(seed, str):
+        raise WorldModelsError(f"seed must be a whole number, not {seed!r}.")
+    return seed
+
+
 def _device(name: str | int | torch.device) -> torch.device:
     try:
         device = torch.device(name)
