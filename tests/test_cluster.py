@@ -6,6 +6,7 @@ import pytest
 
 import worldmodels
 from tests.clusters import dask_cluster
+from tests.envs.unruly import unruly
 from tests.learners.small import same_learner, shrunk
 from tests.test_faults import same_run
 from tests.toy import QUICK, TOY, toy
@@ -33,6 +34,12 @@ def add(held, job):
     return held + job
 
 
+def opencv_threads(held, job):
+    import cv2
+
+    return cv2.getNumThreads()
+
+
 def check_built_once_for_each_change(workers, ledger):
     for value in 100, 100, 100, 200, 200:
         shared = Shared(f"key {value}", partial(build_noted, ledger, value))
@@ -45,6 +52,9 @@ def check_built_once_for_each_change(workers, ledger):
 def test_local_workers_build_what_is_shared_once_for_each_change(tmp_path):
     with Workers(2) as workers:
         check_built_once_for_each_change(workers, tmp_path / "ledger")
+        assert list(workers.map(opencv_threads, Shared("zero", int), [1])) == [1]
+        # `LocalPool.close` waits for this private thread of loky's.
+        assert workers._pool._executor._call_queue._thread.is_alive()
 
 
 def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(cluster, monkeypatch):
@@ -90,6 +100,16 @@ def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(cluster,
 
     with pytest.raises(WorldModelsError, match="the wheels came off"):
         worldmodels.record(toy("Failing", general={"env_kwargs": {"how": "raise"}}), "x", **remote)
+
+
+def test_an_environment_that_exits_or_hangs_on_a_cluster_is_reported(cluster):
+    worker = cluster.add_worker()
+    remote = {"cluster": cluster.address, "quiet": True}
+    with pytest.raises(WorldModelsError, match=r"sys.exit\(0\) at step 3"):
+        worldmodels.record(unruly("exit"), "exits", episodes=1, **remote)
+    with pytest.raises(WorldModelsError, match="did not answer for 1 seconds at step 3"):
+        worldmodels.record(unruly("lock", timeout=1), "hangs", episodes=1, **remote)
+    assert worker.wait(10) == -9
 
 
 def test_a_cluster_that_is_empty_misconfigured_or_gone(cluster, caplog, monkeypatch):

@@ -16,15 +16,26 @@ class Adapter(gym.wrappers.TimeLimit):
     keys: ClassVar[Mapping[str, Any]] = {}  # as in `play.keys`
     clean_frame: Callable[[np.ndarray], np.ndarray] | None = None
     repeat = 1  # the game's steps in one call of `step`
+    ends_blank = False  # the latest observation shows nothing, since the game is over
 
     def __init__(self, env: gym.Env, limit: int, repeat: int) -> None:
         """The game may `repeat` each action itself, if it can."""
         super().__init__(env, limit // self.repeat)
         self.inner: Any = env.unwrapped
+        self.limit = limit  # in the game's steps
 
     @staticmethod
     def register(name: str) -> None:
         """Make a name known to Gymnasium."""
+
+    @staticmethod
+    def keywords(given: dict[str, Any]) -> dict[str, Any]:
+        return given
+
+    @staticmethod
+    def own_limit(env: gym.Env) -> int | None:
+        """The most steps in an episode, for a game that keeps count itself."""
+        return None
 
     @staticmethod
     def fast_spec(spec: EnvSpec, general: General) -> EnvSpec:

@@ -1,5 +1,8 @@
 """Atari games, which appear once ale_py is imported."""
 
+import math
+from typing import Any
+
 import gymnasium as gym
 import numpy as np
 
@@ -21,6 +24,12 @@ class Atari(Adapter):
                 raise missing_extra("atari", subject) from error
         else:
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+    @staticmethod
+    def own_limit(env: gym.Env) -> int | None:
+        inner: Any = env.unwrapped
+        frames = inner.ale.getInt("max_num_frames_per_episode")
+        return math.ceil(frames / np.min(inner._frameskip)) or None
 
     def steps_per_second(self) -> float:
         # Its render_fps ignores the frames that it skips.

@@ -17,6 +17,10 @@ from worldmodels.errors import WorldModelsError
 DEFAULT_STEP_LIMIT = 10_000
 
 
+class CannotMake(WorldModelsError):
+    pass
+
+
 def make_env(general: General, *, fast: bool = False, render: bool = False) -> Adapter:
     """The environment, always with a step limit. Its adapter may have a `fast` path."""
     name = general.game_name
@@ -26,28 +30,39 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> A
     if render:
         kwargs["render_mode"] = "rgb_array"
         if is_headless():
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+            # Not "dummy", which some environments take to mean that they need not draw.
+            os.environ["SDL_VIDEODRIVER"] = "offscreen"
+    registered = built_in = None  # step limits
     try:
         found = _find(name)
         if isinstance(found, gym.envs.registration.EnvSpec):
+            kwargs = adapters.named(name).keywords(kwargs)
             if fast and not (render or general.views) and len(general.state_shape) == 3:
                 found = adapters.named(name).fast_spec(found, general)
-            own_limit = kwargs.pop("max_episode_steps", None) or found.max_episode_steps
+            registered = kwargs.pop("max_episode_steps", None) or found.max_episode_steps
             # -1 leaves the limit to the adapter.
             env = gym.make(found, max_episode_steps=-1, **kwargs)
         else:
             env = found(**kwargs)
             if not isinstance(env, gym.Env):
                 raise TypeError(f"it returned {type(env).__name__}, not a gymnasium.Env")
-            own_limit = env.spec.max_episode_steps if env.spec else None
+            built_in = env.spec.max_episode_steps if env.spec else None
     except WorldModelsError:
         raise
     except Exception as error:
-        raise WorldModelsError(
+        if _lacks_box2d(error):
+            raise WorldModelsError(
+                f'{name} needs Box2D: pip install ".[box2d]" in the project\'s folder. Where '
+                "Box2D has no wheel, that builds it, which takes SWIG and a C++ compiler."
+            ) from error
+        raise CannotMake(
             f"Cannot make the environment {name!r}: {type(error).__name__}: {error}"
         ) from error
-    limit = general.max_episode_steps or own_limit or DEFAULT_STEP_LIMIT
     adapter = adapters.around(env)
+    # No setting can lift a limit that the game or a factory's wrapper keeps.
+    fixed = [limit for limit in (built_in, adapter.own_limit(env)) if limit]
+    chosen = general.max_episode_steps or registered
+    limit = min([chosen, *fixed] if chosen else fixed, default=DEFAULT_STEP_LIMIT)
     # Under another name, the game may be inside wrappers that need to see every step.
     repeats = fast and adapter is adapters.named(name) and limit % general.action_repeat == 0
     return adapter(env, limit, general.action_repeat if repeats else 1)
@@ -70,6 +85,13 @@ def register(spec: Any) -> None:
         with suppress(WorldModelsError, gym.error.Error):
             _find(spec.id)
         gym.registry[spec.id] = spec
+
+
+def _lacks_box2d(error: BaseException | None) -> bool:
+    """Gymnasium raises an error of its own from the failed import."""
+    if isinstance(error, ImportError) and error.name == "Box2D":
+        return True
+    return error is not None and _lacks_box2d(error.__cause__)
 
 
 def _find(name: str) -> Any:

@@ -15,8 +15,12 @@ from worldmodels.task import CHANNELS, Task, is_image
 from worldmodels.views import pack
 
 SPACE_TEXT_LIMIT = 500  # characters of `Task.observation_space`
-FLOAT32_MAX = np.finfo(np.float32).max
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 NOT_FINITE = "NaN, infinity or a number too large for float32"
+
+
+class NotFinite(WorldModelsError):
+    pass
 
 
 class Preprocessor:
@@ -28,7 +32,10 @@ class Preprocessor:
     def __call__(self, observation: Any) -> np.ndarray:
         """uint8 `[height, width, channels]`, float32 `[length]` or packed views, in a new array."""
         if views := self._task.views:
-            return pack(views, {view.name: pick(observation, view.name) for view in views})
+            arrays = {view.name: np.asarray(pick(observation, view.name)) for view in views}
+            for array in arrays.values():
+                _check_finite(array)
+            return pack(views, arrays)
         vector = len(self._task.state_shape) == 1
         return self._vector(observation) if vector else self._image(observation)
 
@@ -66,7 +73,7 @@ class Preprocessor:
                 f"The observation has {state.size} numbers, but general.state_shape is "
                 f"{list(self._task.state_shape)}. Set it to [{state.size}]."
             )
-        return state
+        return _check_finite(state)
 
     def frame(self, observation: Any) -> np.ndarray:
         """The whole image as uint8 `[height, width, 1 or 3]`."""
@@ -105,7 +112,7 @@ class Preprocessor:
         black, white = self._task.pixel_range or (0, 255 if image.dtype.kind in "iu" else 1)
         if image.dtype == np.uint8 and (black, white) == (0, 255):
             return image
-        scaled = (image.astype(np.float32) - black) * (255 / (white - black))
+        scaled = (_check_finite(image).astype(np.float32) - black) * (255 / (white - black))
         return np.rint(scaled).clip(0, 255).astype(np.uint8)
 
 
@@ -122,7 +129,7 @@ def pick(nested: Any, key: str) -> Any:
 def flatten(observation: Any) -> np.ndarray:
     if isinstance(observation, Mapping | tuple):
         return np.concatenate([flatten(part) for part in _parts(observation) or [[]]])
-    return np.array(observation, np.float32).ravel()
+    return _as_float32(observation).flatten()
 
 
 def _parts(observation: Any) -> list[Any]:
@@ -143,8 +150,22 @@ def _check_array(value: Any, shape: tuple[int, ...] | None, subject: str) -> Non
         raise WorldModelsError(f"{subject} must be an array of numbers, not {reprlib.repr(value)}.")
     if shape is not None and array.shape != shape:
         raise WorldModelsError(f"{subject} must have the shape {shape}, not {array.shape}.")
-    if array.dtype.kind == "f" and not (np.abs(array) <= FLOAT32_MAX).all():
-        raise WorldModelsError(f"{subject} holds {NOT_FINITE}.")
+    _check_finite(array, subject)
+
+
+def _check_finite(array: np.ndarray, subject: str = "The observation") -> np.ndarray:
+    # Counting is quicker than `all`, and this runs at every step.
+    if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(_as_float32(array))) < array.size:
+        raise NotFinite(f"{subject} holds {NOT_FINITE}.")
+    return array
+
+
+def _as_float32(values: Any) -> np.ndarray:
+    """A number that is too large becomes infinite, to be refused as that."""
+    if isinstance(values, np.ndarray) and values.dtype == np.float32:
+        return values
+    with np.errstate(over="ignore"):
+        return np.asarray(values, np.float32)
 
 
 def _described_shape(task: Task) -> tuple[int, ...] | None:

@@ -1,73 +1,97 @@
 """An environment as the pipeline sees it: states in, one decision for several steps."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
-import gymnasium as gym
 import numpy as np
 
 from worldmodels.config.schema import General
 from worldmodels.envs.adapter import Adapter
-from worldmodels.envs.making import make_env
-from worldmodels.envs.observation import SPACE_TEXT_LIMIT, Preprocessor, pick
+from worldmodels.envs.description import can_draw, describe, flat_size, leaves
+from worldmodels.envs.guard import Guard
+from worldmodels.envs.making import CannotMake, make_env
+from worldmodels.envs.observation import FLOAT32_MAX, NOT_FINITE, NotFinite, Preprocessor
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
-from worldmodels.task import ActionSpace, Task, is_image
-from worldmodels.views import View
+from worldmodels.task import is_image
 
 
 class Simulator:
+    """Every call of the environment is guarded, and nothing that is not finite gets out."""
+
     def __init__(self, general: General, *, fast: bool = False, watched: bool = False) -> None:
         """If it is `watched`, its pictures are the environment's own drawing where it has one."""
-        self.env = make_env(general, fast=fast, render=general.render)
+        self._guard = Guard(general.step_timeout)
+        self.env = self._make(general, fast=fast, render=general.render)
         try:
-            self.task = _describe(general, self.env)
+            self.task = describe(general, self.env)
+            self._prepare_drawing(general, watched)
         except BaseException:
-            self.env.close()
+            self.close()
             raise
+        self.on_frame: Callable[[], None] | None = None  # called after each environment step
+        self._preprocess = Preprocessor(self.task)
+        self._repeat = general.action_repeat // self.env.repeat
+        self.raw: Any = None  # the environment's latest observation
+        self.observation: Any = None  # what the latest state was made from: that, or a drawing
+        self._levels = general.levels
+        self.labels: dict[str, float] = {}
+
+    def _make(self, general: General, **options: bool) -> Adapter:
+        return self._guard.call(partial(make_env, general, **options))
+
+    def _prepare_drawing(self, general: General, watched: bool) -> None:
         if self.task.rendered and self.env.render_mode != "rgb_array":
-            self.env.close()
-            self.env = make_env(general, render=True)
-        elif watched and self.env.render_mode != "rgb_array" and _can_draw(self.env):
-            with suppress(WorldModelsError):  # a factory need not take render_mode
-                unwatched, self.env = self.env, make_env(general, render=True)
-                unwatched.close()
+            self._guard.call(self.env.close)
+            self.env = self._make(general, render=True)
+        elif watched and self.env.render_mode != "rgb_array" and can_draw(self.env):
+            with suppress(CannotMake):  # a factory need not take render_mode
+                unwatched = self.env
+                self.env = self._make(general, render=True)
+                self._guard.call(unwatched.close)
         self._drawn = watched and self.env.render_mode == "rgb_array"
         if watched and not self._drawn and len(self.task.state_shape) == 1:
-            self.env.close()
             raise WorldModelsError(
                 f"{general.game_name} has no rgb_array render mode, so there is nothing to show."
             )
         if self.task.rendered:
             # No space declares the size of a drawing.
-            self.env.reset(seed=0)
-            shape = np.shape(self.env.render())  # type: ignore[arg-type]
+            self._guard.doing("while its first frame was drawn")
+            self._guard.call(partial(self.env.reset, seed=0))
+            shape = np.shape(self._render())
             self.task = self.task.model_copy(update={"observation_shape": shape})
-        self.on_frame: Callable[[], None] | None = None  # called after each environment step
-        self._preprocess = Preprocessor(self.task)
-        self._repeat = general.action_repeat // self.env.repeat
-        self.ends_blank = False  # the state that came with the ending shows nothing
-        self.raw: Any = None  # the environment's latest observation
-        self.observation: Any = None  # what the latest state was made from: that, or a drawing
-        self._levels, self.labels = general.levels, dict[str, float]()
+
+    @property
+    def ends_blank(self) -> bool:
+        """The state that came with the ending shows nothing."""
+        return self.env.ends_blank
 
     def reset(self, seed: int, options: Mapping[str, Any] | None = None) -> np.ndarray:
         if self._levels > 1:
             self.labels = {"level": int(seed) % self._levels}
+        reset = partial(self.env.reset, seed=int(seed))
         if given := {**(options or {}), **self.labels}:
-            observation, _ = self.env.reset(seed=int(seed), options=given)
-        else:
-            observation, _ = self.env.reset(seed=int(seed))
-        return self._look(observation)
+            reset = partial(reset, options=given)
+        self._guard.step = 0
+        self._guard.doing(f"at the reset of the episode with seed {seed}")
+        observation, _ = self._guard.call(reset)
+        state = self._look(observation)
+        self._guard.doing(f"at step {{step}} of the episode with seed {seed}")
+        return state
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, Ending | None]:
         """Repeat an action `[A]`: the next state, the summed reward, and the ending if any."""
-        value, total = self.task.action_space.to_env(action), 0.0
+        value = self.task.action_space.to_env(action)
+        total = 0.0
         for _ in range(self._repeat):
-            observation, reward, terminated, truncated, _ = self.env.step(value)
+            self._guard.step += self.env.repeat
+            observation, reward, terminated, truncated, _ = self._guard.call(self.env.step, value)
             total += float(reward)
-            if self.on_frame is not None and not terminated:
+            if not abs(total) <= FLOAT32_MAX:
+                raise self._refusal(f"a reward of {total}")
+            if self.on_frame is not None and not (terminated or self.ends_blank):
                 self.observation = observation
                 self.on_frame()
             if terminated or truncated:
@@ -76,8 +100,20 @@ class Simulator:
 
     def _look(self, observation: Any) -> np.ndarray:
         self.raw = self.env.look(observation)
-        self.observation = self.env.render() if self.task.rendered else self.raw
-        return self._preprocess(self.observation)
+        self.observation = self._render() if self.task.rendered else self.raw
+        try:
+            return self._preprocess(self.observation)
+        except NotFinite:
+            raise self._refusal(f"an observation with {NOT_FINITE}") from None
+
+    def _render(self) -> Any:
+        return self._guard.call(self.env.render)
+
+    def _refusal(self, what: str) -> WorldModelsError:
+        return WorldModelsError(
+            f"The environment gave {what} {self._guard.when}. That episode was not kept. Mend the "
+            "environment, and repeat the command to carry on."
+        )
 
     def turn(self) -> dict[str, Any]:
         """Who is to play and what is legal, if the observation says."""
@@ -95,14 +131,18 @@ class Simulator:
         if self._drawn:
             whole["pixel_range"] = None
         task = self.task.model_copy(update=whole)
-        image = self.env.render() if self._drawn else self.observation
+        image = self._render() if self._drawn else self.observation
         height, width, _ = Preprocessor(task).frame(image).shape
         shrink = max(height / max_height, 1)
         shape = (round(height / shrink), round(width / shrink), 3)
         return Preprocessor(task.model_copy(update={"state_shape": shape}))(image)
 
     def close(self) -> None:
-        self.env.close()
+        self._guard.doing("while it was closed")
+        try:
+            self._guard.call(self.env.close)
+        finally:
+            self._guard.release()
 
     def __enter__(self) -> Self:
         return self
@@ -113,100 +153,11 @@ class Simulator:
 
 def vector_size_if_blind(general: General) -> int | None:
     """The observation's length, if the environment has neither an image nor a way to draw one."""
-    with make_env(general) as env:
-        space, draws = env.observation_space, _can_draw(env)
+    guard = Guard(general.step_timeout)
+    env = guard.call(make_env, general)
+    space = env.observation_space
+    draws = can_draw(env)
+    guard.doing("while it was closed")
+    guard.call(env.close)
     images = any(is_image(part.shape) for _, part in leaves(space))
     return None if images or draws else flat_size(space)
-
-
-def leaves(space: gym.Space, path: str = "") -> Iterator[tuple[str, gym.Space]]:
-    """The innermost spaces, by `observation_key`."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = space.spaces
-        for name, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
-            yield from leaves(part, f"{path}/{name}" if path else str(name))
-    else:
-        yield path, space
-
-
-def _can_draw(env: gym.Env) -> bool:
-    return "rgb_array" in env.metadata.get("render_modes", ())
-
-
-def _describe(general: General, env: Adapter) -> Task:
-    space, key = env.observation_space, general.observation_key
-    keys = [name for name, _ in leaves(space) if name]
-    views = tuple(_view(name, dict(leaves(space))) for name in general.views)
-    shape = (sum(view.nbytes for view in views),) if views else general.state_shape
-    if key and not any(f"{name}/".startswith(f"{key}/") for name in keys):
-        raise WorldModelsError(
-            f"general.observation_key = {key!r} is not in the observation, which has "
-            f"{', '.join(keys) or 'no keys'}."
-        )
-    rendered, pixel_range = False, None
-    if len(shape) == 3:
-        chosen = pick(space, key) if key else space
-        images = {name: part for name, part in leaves(chosen, key) if is_image(part.shape)}
-        rendered = general.render or not images
-        if rendered:
-            key = ""
-            if not _can_draw(env):
-                raise WorldModelsError(
-                    f"{general.game_name} shows no image and has no rgb_array render mode. To "
-                    f"learn from its numbers, set general.state_shape = [{flat_size(chosen)}]."
-                )
-        elif len(images) > 1:
-            raise WorldModelsError(
-                f"The observation holds several images ({', '.join(images)}). "
-                "Choose one with general.observation_key."
-            )
-        else:
-            ((key, image),) = images.items()
-            pixel_range = _pixel_range(image)
-    return Task(
-        env_id=general.game_name,
-        env_kwargs=general.env_kwargs,
-        action_space=ActionSpace.of(env.action_space),
-        action_repeat=general.action_repeat,
-        steps_per_second=env.steps_per_second(),
-        observation_space=" ".join(str(space).split())[:SPACE_TEXT_LIMIT],
-        observation_shape=None if rendered or views else _raw_shape(space, key),
-        state_shape=shape,
-        views=views,
-        crop_range=general.crop_range,
-        observation_key=key,
-        rendered=rendered,
-        pixel_range=pixel_range,
-    )
-
-
-def _raw_shape(space: gym.Space, key: str) -> Any:
-    shapes = {name: part.shape for name, part in leaves(pick(space, key), key)}
-    return None if None in shapes.values() else shapes.get(key, shapes)
-
-
-def _view(name: str, spaces: Mapping[str, Any]) -> View:
-    if name not in spaces:
-        raise WorldModelsError(
-            f"general.views names {name!r}, but the observation has "
-            f"{', '.join(filter(None, spaces)) or 'no keys'}."
-        )
-    space = spaces[name]
-    binary = isinstance(space, gym.spaces.MultiBinary) or (
-        space.dtype.kind in "biu"
-        and np.all(getattr(space, "low", 1) == 0)
-        and space.high.max() == 1
-    )
-    kind: Any = "binary" if binary else "uint8" if space.dtype == np.uint8 else "float32"
-    return View(name=name, shape=space.shape, kind=kind)
-
-
-def flat_size(space: gym.Space) -> int:
-    return sum(int(np.prod(part.shape or ())) for _, part in leaves(space))
-
-
-def _pixel_range(space: gym.Space) -> tuple[float, float] | None:
-    if not isinstance(space, gym.spaces.Box):
-        return 0.0, 1.0
-    black, white = float(space.low.min()), float(space.high.max())
-    return (black, white) if np.isfinite(white - black) and black < white else None

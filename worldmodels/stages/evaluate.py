@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from worldmodels import seeding
-from worldmodels.agents.jobs import Play, play, task_of
+from worldmodels.agents.jobs import Play, play
 from worldmodels.agents.players import check_agent_fits
+from worldmodels.envs.libraries import simulator_versions
+from worldmodels.envs.simulator import Simulator
+from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.animation import check_animation_path, save_animation
 from worldmodels.progress import bar, log
 from worldmodels.runs.folder import RunFolder
+from worldmodels.store.weights import library_versions
 from worldmodels.weights import Weights
 
 VIDEO_FRAMES = 2000
@@ -32,17 +36,23 @@ def evaluate(
 ) -> dict[str, Any]:
     """A `video` is of the environment's own drawing. A `glimpse` is cheaper: the observations."""
     seeds = seeding.unseen_seeds(first_seed, episodes)
-    task = task_of(run.eval_env)
+    with Simulator(run.eval_env) as simulator:
+        task = simulator.task
+        step_limit = simulator.env.limit
+        versions = simulator_versions(simulator.env) | library_versions()
     if isinstance(agent, Weights):
         check_agent_fits(agent, task)
     # One at a time, so that a loop around `load_agent` gets exactly these returns.
-    request, film = Play(run.eval_env, agent, seeds, batch=1), video
+    request = Play(run.eval_env, agent, seeds, batch=1)
+    film = video
     if video is not None:
         check_animation_path(video)
         request = replace(request, film=VIDEO_FRAMES, watched=True)
     elif glimpse is not None and len(task.state_shape) == 3:
-        request, film = replace(request, film=GLIMPSE_FRAMES), glimpse
+        request = replace(request, film=GLIMPSE_FRAMES)
+        film = glimpse
     returns: list[float] = []
+    truncated = 0
     with ExitStack() as stack:
         if render:
             from worldmodels.screen.watch import watch
@@ -58,6 +68,8 @@ def evaluate(
                 save_animation(film, episode.states, seconds=seconds)
                 log.info(f"The first episode is in {film}")
             returns.append(run.score(episode))
+            if episode.ending == Ending.TRUNCATED:
+                truncated += 1
             progress.set_postfix(mean=np.mean(returns), refresh=False)
             progress.update()
     if not returns:
@@ -75,5 +87,9 @@ def evaluate(
         "returns": returns,
         "seeds": list(seeds[: len(returns)]),
         "max_episode_steps": run.env.max_episode_steps,
+        "step_limit": step_limit,
+        "truncated": truncated,
+        "env_kwargs": task.env_kwargs,
+        "versions": versions,
         "agent": agent if isinstance(agent, str) else agent.identity,
     }

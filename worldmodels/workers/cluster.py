@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 import worldmodels
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
-from worldmodels.workers.jobs import Holder, Pending, Shared, guarded, keep_freed_memory
+from worldmodels.workers.jobs import Holder, Pending, Shared, guarded, keep_freed_memory, supervise
 
 CONNECT_SECONDS = 10
 RECOUNT_SECONDS = 2
@@ -73,18 +73,25 @@ class ClusterPool:
                 while not future.done() and self.size:
                     with suppress(TimeoutError):
                         return future.result(RECOUNT_SECONDS)
+                    self._check_for_hangs()
                 return future.result()
 
         return wait
+
+    def _check_for_hangs(self) -> None:
+        """A watchdog reports here as it kills a worker. Dask would try the job on the others."""
+        for _, reason in self._client.get_events(self._name):
+            raise WorldModelsError(reason)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
         except distributed.KilledWorker as error:
+            self._check_for_hangs()
             raise WorldModelsError(
                 "Several of the cluster's workers died on the same job. They may be out of memory, "
-                "or the environment crashes: try --workers 1 --debug without --cluster."
+                "or the environment crashes or hangs: try --workers 1 --debug without --cluster."
             ) from error
         except ImportError as error:
             raise WorldModelsError(
@@ -119,6 +126,7 @@ def _work(name: str, packed: bytes) -> Any:
             f"The worker {worker.address} has {worker.state.nthreads} threads, which would share "
             "simulators. Start workers with --nthreads 1, and --nworkers for the cores."
         )
+    supervise(scheduler=worker.scheduler.address, topic=name)
     if delivery.holder.key is None:
         keep_freed_memory()
         threadpool_limits(1, "blas")

@@ -1,6 +1,8 @@
 """What a map, its pools and its workers agree on."""
 
 import ctypes
+import json
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -52,6 +54,11 @@ def guarded(function: Callable[..., Held], *arguments: Any) -> Held:
         raise WorldModelsError(
             f"A worker raised {type(error).__name__}: {error}\nAdd --debug to see where."
         ) from error
+
+
+def supervise(**supervisor: str | int) -> None:
+    """In a worker: tell the simulators' watchdog whom to report to. See `envs/guard.py`."""
+    os.environ["WORLDMODELS_SUPERVISOR"] = json.dumps(supervisor)
 
 
 def keep_freed_memory() -> None:

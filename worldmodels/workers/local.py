@@ -4,17 +4,26 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
+from uuid import uuid4
 
 import loky
 import psutil
 
-from worldmodels.workers.jobs import Holder, Pending, Shared, guarded, keep_freed_memory
+from worldmodels.errors import WorldModelsError
+from worldmodels.workers.jobs import Holder, Pending, Shared, guarded, keep_freed_memory, supervise
 
 _ONE_THREAD = {
-    f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "OPENCV_FOR")
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
 }
 _holder = Holder()
 
@@ -30,25 +39,47 @@ class LocalPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._executor: Any = None
-        self._key, self._sent = "", 0
+        self._key = ""
+        self._sent = 0
+        # Written only by a watchdog, as it kills a worker whose environment hangs.
+        self._reason = Path(gettempdir(), f"worldmodels-hang-{uuid4().hex}")
 
     def submit(self, function: Callable[..., Any], shared: Shared[Any], job: Any) -> Pending:
         if self._executor is None:
             self._executor = loky.ProcessPoolExecutor(
-                self.size, initializer=_start_worker, initargs=(os.getpid(),), env=_ONE_THREAD
+                self.size,
+                initializer=_start_worker,
+                initargs=(os.getpid(), str(self._reason)),
+                env=_ONE_THREAD,
             )
-        self._key, self._sent = shared.key, self._sent + 1 if shared.key == self._key else 1
+        self._sent = self._sent + 1 if shared.key == self._key else 1
+        self._key = shared.key
         cargo = shared if self._sent <= self.size else shared.key
-        future = self._executor.submit(_work, function, cargo, job)
+        with self._reporting_hangs():
+            future = self._executor.submit(_work, function, cargo, job)
 
         def wait() -> Any:
-            try:
-                return future.result()
-            except _NotHeld:
-                self._sent = 0  # the process that lacks it may not be the one that takes this job
-                return self._executor.submit(_work, function, shared, job).result()
+            with self._reporting_hangs():
+                try:
+                    return future.result()
+                except _NotHeld:
+                    # The process that lacks it may not be the one that takes this job.
+                    self._sent = 0
+                    return self._executor.submit(_work, function, shared, job).result()
 
         return wait
+
+    @contextmanager
+    def _reporting_hangs(self) -> Iterator[None]:
+        """A hang is not tried again, as other deaths are: each try would take as long."""
+        try:
+            yield
+        except BrokenExecutor as error:
+            if not self._reason.exists():
+                raise
+            reason = self._reason.read_text("utf-8")
+            self.close()
+            raise WorldModelsError(reason) from error
 
     def close(self) -> None:
         if self._executor is not None:
@@ -58,7 +89,9 @@ class LocalPool:
             self._executor.shutdown(wait=True, kill_workers=True)
             if feeder is not None:
                 feeder.join(1)
-            self._executor, self._key = None, ""
+            self._executor = None
+            self._key = ""
+            self._reason.unlink(missing_ok=True)
 
 
 def _work(function: Callable[..., Any], shared: Shared[Any] | str, job: Any) -> Any:
@@ -69,11 +102,13 @@ def _work(function: Callable[..., Any], shared: Shared[Any] | str, job: Any) -> 
     return guarded(function, _holder.value, job)
 
 
-def _start_worker(parent: int) -> None:
+def _start_worker(parent: int, reason: str) -> None:
     # Ctrl-C reaches the whole process group, and the parent decides what happens.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # stdout is for results, whatever an environment prints
     keep_freed_memory()
+    # The thread ends an orphan, and the watchdog one whose simulator leaves no thread a turn.
+    supervise(parent=parent, file=reason)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
 
 

@@ -1,0 +1,107 @@
+"""Reads from an environment's spaces how its observations become states."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from worldmodels.config.schema import General
+from worldmodels.envs.adapter import Adapter
+from worldmodels.envs.observation import SPACE_TEXT_LIMIT, pick
+from worldmodels.errors import WorldModelsError
+from worldmodels.task import ActionSpace, Task, is_image
+from worldmodels.views import View
+
+
+def leaves(space: gym.Space, path: str = "") -> Iterator[tuple[str, gym.Space]]:
+    """The innermost spaces, by `observation_key`."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.spaces
+        for name, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
+            yield from leaves(part, f"{path}/{name}" if path else str(name))
+    else:
+        yield path, space
+
+
+def can_draw(env: gym.Env) -> bool:
+    return "rgb_array" in env.metadata.get("render_modes", ())
+
+
+def describe(general: General, env: Adapter) -> Task:
+    space, key = env.observation_space, general.observation_key
+    keys = [name for name, _ in leaves(space) if name]
+    views = tuple(_view(name, dict(leaves(space))) for name in general.views)
+    shape = (sum(view.nbytes for view in views),) if views else general.state_shape
+    if key and not any(f"{name}/".startswith(f"{key}/") for name in keys):
+        raise WorldModelsError(
+            f"general.observation_key = {key!r} is not in the observation, which has "
+            f"{', '.join(keys) or 'no keys'}."
+        )
+    rendered, pixel_range = False, None
+    if len(shape) == 3:
+        chosen = pick(space, key) if key else space
+        images = {name: part for name, part in leaves(chosen, key) if is_image(part.shape)}
+        rendered = general.render or not images
+        if rendered:
+            key = ""
+            if not can_draw(env):
+                raise WorldModelsError(
+                    f"{general.game_name} shows no image and has no rgb_array render mode. To "
+                    f"learn from its numbers, set general.state_shape = [{flat_size(chosen)}]."
+                )
+        elif len(images) > 1:
+            raise WorldModelsError(
+                f"The observation holds several images ({', '.join(images)}). "
+                "Choose one with general.observation_key."
+            )
+        else:
+            ((key, image),) = images.items()
+            pixel_range = _pixel_range(image)
+    return Task(
+        env_id=general.game_name,
+        env_kwargs=general.env_kwargs,
+        action_space=ActionSpace.of(env.action_space),
+        action_repeat=general.action_repeat,
+        steps_per_second=env.steps_per_second(),
+        observation_space=" ".join(str(space).split())[:SPACE_TEXT_LIMIT],
+        observation_shape=None if rendered or views else _raw_shape(space, key),
+        state_shape=shape,
+        views=views,
+        crop_range=general.crop_range,
+        observation_key=key,
+        rendered=rendered,
+        pixel_range=pixel_range,
+    )
+
+
+def _raw_shape(space: gym.Space, key: str) -> Any:
+    shapes = {name: part.shape for name, part in leaves(pick(space, key), key)}
+    return None if None in shapes.values() else shapes.get(key, shapes)
+
+
+def _view(name: str, spaces: Mapping[str, Any]) -> View:
+    if name not in spaces:
+        raise WorldModelsError(
+            f"general.views names {name!r}, but the observation has "
+            f"{', '.join(filter(None, spaces)) or 'no keys'}."
+        )
+    space = spaces[name]
+    binary = isinstance(space, gym.spaces.MultiBinary) or (
+        space.dtype.kind in "biu"
+        and np.all(getattr(space, "low", 1) == 0)
+        and space.high.max() == 1
+    )
+    kind: Any = "binary" if binary else "uint8" if space.dtype == np.uint8 else "float32"
+    return View(name=name, shape=space.shape, kind=kind)
+
+
+def flat_size(space: gym.Space) -> int:
+    return sum(int(np.prod(part.shape or ())) for _, part in leaves(space))
+
+
+def _pixel_range(space: gym.Space) -> tuple[float, float] | None:
+    if not isinstance(space, gym.spaces.Box):
+        return 0.0, 1.0
+    black, white = float(space.low.min()), float(space.high.max())
+    return (black, white) if np.isfinite(white - black) and black < white else None
