@@ -1,7 +1,12 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
 BIN := .venv/bin
+endif
 
-.PHONY: run test lint
+.PHONY: run test lint wheels lowest
 
 # make run ARGS="-c tiny"
 run: .venv/base
@@ -16,13 +21,19 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/python:
+wheels: .venv/dev
+	$(BIN)/python .ci/wheels.py dev
+
+lowest: .venv/dev
+	$(BIN)/python .ci/lowest.py -n 2 $(ARGS)
+
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/base: setup.cfg constraints.txt | $(BIN)/python
+.venv/base: setup.cfg constraints.txt | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install -c constraints.txt -e .
 	touch $@
 
-.venv/dev: setup.cfg constraints.txt | $(BIN)/python
+.venv/dev: setup.cfg constraints.txt | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
 	touch $@ .venv/base
