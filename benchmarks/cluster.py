@@ -36,7 +36,9 @@ def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], ob
     population = mind.controller.flat()[None].repeat(es.popsize, 0)
     with Recording(run.latents) as file:
         starts = draw_starts(run, [file], run.load("vae"), mind.memory)
-    dreamers = Dreamers(run.compute, run.load("memory"), mind.controller, mind.codec, *starts)
+    dreamers = Dreamers(
+        run.compute, run.load("memory"), run.load("controller"), mind.codec, *starts
+    )
     dream = DreamFitness(dreamers, trial_of(run), es.model_copy(update={"hard_starts": 0}), 0)
     search = CmaEs(2 * es.components + 2, 0.1, es.popsize, 0)
 

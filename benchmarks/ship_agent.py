@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from worldmodels.runs.folder import AGENT_FILE, RUN_FILE, RunFolder
-from worldmodels.runs.trained import WorldModel
+from worldmodels.runs.trained import TrainedRun
 from worldmodels.store.writer import EpisodeWriter
 
 STEPS = 2500
@@ -21,7 +21,7 @@ def main() -> None:
     target.mkdir()
     for name in RUN_FILE, AGENT_FILE:
         shutil.copy(options.run / name, target)
-    with WorldModel(RunFolder.read(options.run, None)).latents() as (file, held_out):
+    with TrainedRun(RunFolder.read(options.run, None)).latents() as (file, held_out):
         newest = held_out[::-1]
         count = int((file.lengths[newest].cumsum() < STEPS).sum()) + 1
         with EpisodeWriter(target / "latents.h5", file.header.meta, latent=True) as writer:

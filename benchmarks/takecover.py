@@ -16,7 +16,7 @@ from measuring import report, scratch_run, unseen_returns
 
 import worldmodels
 from worldmodels.runs.folder import RunFolder
-from worldmodels.runs.trained import WorldModel
+from worldmodels.runs.trained import TrainedRun
 from worldmodels.store.metrics import read_rows
 
 EPISODES = 100
@@ -28,7 +28,7 @@ WHOLE_DREAMS |= {"action_noise": 0.4}
 
 def whole_dreams(folder: Path) -> np.ndarray:
     """The agent's returns in imagined episodes, from their openings to their ends."""
-    model = WorldModel(RunFolder.read(folder, None))
+    model = TrainedRun(RunFolder.read(folder, None))
     episodes = model.dream_episodes(None)
     episodes.reset(EPISODES, np.random.default_rng(0))
     returns, alive = np.zeros(EPISODES), np.ones(EPISODES, bool)

@@ -22,13 +22,18 @@ def test_stable_baselines3_trains_in_the_dream():
     learner = names["learner"]
     assert learner.num_timesteps >= 2048 and len(learner.ep_info_buffer) > 0
     assert learner.logger.name_to_value["train/approx_kl"] > 0
+    assert names["tics"] > 50
     assert names["observations"].shape == (256, 32)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], file
 
 
 def test_the_replay_example_runs():

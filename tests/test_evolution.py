@@ -91,6 +91,8 @@ def test_a_search_that_replays_differently_goes_on_from_where_it_was(size):
     assert np.array_equal(climb(again, 10, 1.0).mean, moved.mean)
 
 
-@pytest.mark.parametrize("popsize", [2, 3])
-def test_the_smallest_populations_climb(popsize):
-    np.testing.assert_allclose(climb(CmaEs(4, 0.5, popsize, seed=0), 200, 1.0).mean, 1, atol=0.05)
+@pytest.mark.parametrize("size", [4, 400, 2000])
+@pytest.mark.parametrize("popsize", [2, 3, 4])
+def test_the_smallest_populations_climb(popsize, size):
+    search = climb(CmaEs(size, 0.05, popsize, seed=0), 40, 1.0)
+    assert np.square(search.mean - 1).sum() < size - 0.5

@@ -15,6 +15,33 @@ from worldmodels import WorldModelsError
 from worldmodels.store import metrics, weights
 
 TWO_ROUNDS = toy(general={"env_kwargs": {"continuous": True}}, run={"rounds": 2})
+CUE = toy(
+    "Cue",
+    recording={"episodes": 200},
+    vae_training={
+        "epochs": 1,
+        "steps_per_epoch": 400,
+        "channels": 8,
+        "learning_rate": 3e-3,
+    },
+    rnn_training={
+        "epochs": 3,
+        "steps_per_epoch": 500,
+        "hidden_units": 32,
+        "reward_weight": 3,
+        "batch_size": 32,
+        "learning_rate": 5e-3,
+    },
+    es_training={
+        "epochs": 30,
+        "popsize": 16,
+        "n_episodes": 32,
+        "components": 16,
+        "warm_up": 6,
+        "horizon": 6,
+    },
+    run={"eval_episodes": 200},
+)
 MODELS = ["vae", "memory", "controller", "agent"]
 
 
@@ -35,33 +62,7 @@ def play(agent, env, seed):
 
 def test_the_whole_pipeline_learns_a_task_that_needs_memory():
     def score(name, memory_epochs):
-        config = toy(
-            "Cue",
-            recording={"episodes": 200},
-            vae_training={
-                "epochs": 1,
-                "steps_per_epoch": 400,
-                "channels": 8,
-                "learning_rate": 3e-3,
-            },
-            rnn_training={
-                "epochs": memory_epochs,
-                "steps_per_epoch": 500,
-                "hidden_units": 32,
-                "reward_weight": 3,
-                "batch_size": 32,
-                "learning_rate": 5e-3,
-            },
-            es_training={
-                "epochs": 30,
-                "popsize": 16,
-                "n_episodes": 32,
-                "components": 16,
-                "warm_up": 6,
-                "horizon": 6,
-            },
-            run={"eval_episodes": 200},
-        )
+        config = worldmodels.load_config(CUE, {"rnn_training.epochs": memory_epochs})
         return worldmodels.run(config, name, **QUICK)["mean"]
 
     trained, untrained = score("trained", 3), score("untrained", 0)

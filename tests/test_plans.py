@@ -43,7 +43,12 @@ def test_the_fitness_equals_one_worked_out_a_dream_at_a_time(low, choices):
     controller = LinearController(11, memory.codec.n_outputs)
     stored = Weights("memory", checkpoints.arrays_of(memory), meta)
     dreamers = Dreamers(
-        Compute(), stored, controller, memory.codec, Starts(z, state), torch.zeros(6, 0, 3)
+        Compute(),
+        stored,
+        Weights("controller", checkpoints.arrays_of(controller), {}),
+        memory.codec,
+        Starts(z, state),
+        torch.zeros(6, 0, 3),
     )
     trial = Trial(4, Sampling(1.0), Objective(tail=2))
     settings = toy(es_training={"plans": 3, "n_episodes": 200_000}).es_training

@@ -10,7 +10,6 @@ from .api import export_keras as export_keras
 from .api import export_minari as export_minari
 from .api import import_data as import_data
 from .api import init as init
-from .api import load_agent as load_agent
 from .api import play_game as play_game
 from .api import reanalyse as reanalyse
 from .api import record as record
@@ -25,8 +24,15 @@ from .api import train_vae as train_vae
 from .config.loading import load_config as load_config
 from .config.schema import Config as Config
 from .errors import WorldModelsError as WorldModelsError
+from .models.controller import Controller as Controller
+from .models.memory import Memory as Memory
+from .models.memory import Mixture as Mixture
+from .models.memory import Prediction as Prediction
+from .models.vision import Vision as Vision
 from .plots.memory import MemoryVisualization as MemoryVisualization
 from .runs.latents import convert_data_with_vae as convert_data_with_vae
+from .runs.loading import load_agent as load_agent
+from .runs.loading import load_model as load_model
 from .stages.info import info as info
 from .store.batches import HDF5DataGenerator as HDF5DataGenerator
 from .store.transitions import StoreTransitions as StoreTransitions

@@ -8,10 +8,9 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, Unpack, runtime_checkable
+from typing import Any, Unpack
 
 from worldmodels import pipeline
-from worldmodels.agents.agent import Agent
 from worldmodels.config.arguments import checked
 from worldmodels.config.loading import ConfigSource
 from worldmodels.config.roles import Affects
@@ -21,14 +20,14 @@ from worldmodels.learners.muzero.reanalysis import reanalyse_file
 from worldmodels.progress import log, reporting
 from worldmodels.runs.changes import check_remaining_work, require_world_model
 from worldmodels.runs.folder import RunFolder, require
-from worldmodels.runs.lookup import find_agent, find_player
+from worldmodels.runs.lookup import find_player
 from worldmodels.runs.open import (
     Options,
     opened,
     run_or_pretrained,
     take_seed,
 )
-from worldmodels.runs.trained import WorldModel
+from worldmodels.runs.trained import TrainedRun
 from worldmodels.seeding import unseen_seeds
 from worldmodels.stages import export
 from worldmodels.stages import train_learner as learners
@@ -44,14 +43,10 @@ from worldmodels.stages.train_es import train_es as train_es_stage
 from worldmodels.stages.train_mem import train_mem as train_mem_stage
 from worldmodels.stages.train_vae import train_vae as train_vae_stage
 from worldmodels.store.recording import PathLike
+from worldmodels.training.fit import Callback
 
 # As a `list`, `checked` takes any iterable, such as a glob.
 Files = PathLike | Sequence[PathLike] | list[PathLike]
-
-
-@runtime_checkable
-class Callback(Protocol):
-    def on_epoch_end(self, model: Any, name: str) -> object: ...
 
 
 @checked
@@ -286,7 +281,7 @@ def dream(
         options["workers"] = options.get("workers") or 1
     work = Affects.PLAYED_DREAM if play else Affects.DREAM
     with opened(config, run_dir, options, only=work) as folder:
-        model = WorldModel(folder, latest=latest)
+        model = TrainedRun(folder, latest=latest)
         if not play:
             target = _path(output) or (Path() if pretrained else folder.path) / "dream.gif"
             return film_dream(model, target, steps, horizon, temperature, seed)
@@ -374,12 +369,6 @@ def export_keras(
     with opened(config, run_dir, options, writes=False) as folder:
         target = _path(output) or folder.path / "keras"
         return export.to_keras(folder.load("vae", _path(vae)), target)
-
-
-@checked
-def load_agent(run_dir: PathLike) -> Agent:
-    """A run folder's best agent, or a pretrained one, with `reset()` and `act(observation)`."""
-    return Agent(find_agent(run_dir))
 
 
 def _path(path: PathLike | None) -> Path | None:

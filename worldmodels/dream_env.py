@@ -1,6 +1,7 @@
 """`worldmodels/Dream-v0`: a trained world model as a Gymnasium environment."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -8,10 +9,12 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from worldmodels.agents.jobs import close_simulators
+from worldmodels.dreams.dream import Starts
+from worldmodels.dreams.model import checked_starts
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import as_pictures
 from worldmodels.runs.lookup import find_run
-from worldmodels.runs.trained import WorldModel
+from worldmodels.runs.trained import TrainedRun
 from worldmodels.task import ActionSpace
 
 OBSERVATIONS = ("latent", "latent+memory", "pixels")
@@ -25,7 +28,7 @@ class _Dreaming:
         run: str | os.PathLike[str] = "carracing",
         temperature: float | None = None,
         observation: str = "latent",
-        start: str = "opening",
+        start: str | Starts = "opening",
         horizon: int | None = None,
         latest: bool = False,
         render_mode: str | None = None,
@@ -37,7 +40,7 @@ class _Dreaming:
         if render_mode not in (None, "rgb_array"):
             raise WorldModelsError(f'render_mode is "rgb_array" or None, not {render_mode!r}.')
         try:
-            self.model = model = WorldModel(find_run(run), latest=latest)
+            self.model = model = TrainedRun(find_run(run), latest=latest)
             self.episodes = model.dream_episodes(temperature, start)
             self.horizon = horizon or model.usual_length
             fps = 1 / model.seconds_per_step
@@ -45,10 +48,9 @@ class _Dreaming:
             close_simulators()
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
         self.render_mode = render_mode
-        self._observation, self._actions = observation, model.memory.codec.space
-        self.action_space = _gym_space(self._actions)
-        self.episodes.reset(1, np.random.default_rng(0))
-        (example,) = self.observe()
+        self._observation = observation
+        self.action_space = _gym_space(model.memory.codec.space)
+        (example,) = self.reset(1, np.random.default_rng(0), None)
         most = np.finfo(np.float32).max
         low, high = (0, 255) if example.dtype == np.uint8 else (-most, most)
         self.observation_space = gym.spaces.Box(low, high, example.shape, example.dtype)
@@ -59,15 +61,12 @@ class _Dreaming:
         seen = self.episodes.now.z if self._observation == "latent" else self.episodes.features()
         return seen.numpy().copy()
 
-    def step(self, actions: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
-        space, rows = self._actions, np.asarray(actions, np.float64)
-        if rows.size == count * space.dim and np.isfinite(rows).all():
-            rows = rows.reshape(count, space.dim)
-            # M has never seen a number out of bounds, and most simulators clip it.
-            allowed = rows.clip(*space.bounds)
-            if space.continuous or np.array_equal(rows, allowed.round()):
-                return self.episodes.step(allowed)
-        raise WorldModelsError(f"The dream takes {space}, not {actions!r}.")
+    def reset(self, count: int, rng: np.random.Generator, options: Any) -> np.ndarray:
+        if not isinstance(options, Mapping | None) or set(options or ()) - {"state"}:
+            raise WorldModelsError(f'The only reset option is "state", but got {options!r:.80}.')
+        given = checked_starts(self.model.memory, options["state"], count) if options else None
+        self.episodes.reset(count, rng, given)
+        return self.observe()
 
     def pictures(self) -> Any:
         if self.render_mode is None:
@@ -88,12 +87,12 @@ class DreamEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self._dream.episodes.reset(1, self.np_random)
+        (observation,) = self._dream.reset(1, self.np_random, options)
         self._steps = 0
-        return self._dream.observe()[0], {}
+        return observation, {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        (reward,), (ended,) = self._dream.step(action, 1)
+        (reward,), (ended,) = self._dream.episodes.step(action)
         self._steps += 1
         out_of_time = self._steps >= self._dream.horizon
         return self._dream.observe()[0], float(reward), bool(ended), out_of_time, {}
@@ -126,14 +125,14 @@ class DreamVectorEnv(gym.vector.VectorEnv):
         if isinstance(seed, list | tuple):  # the batch has one generator
             seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
         super().reset(seed=seed)
-        self._dream.episodes.reset(self.num_envs, self.np_random)
+        observations = self._dream.reset(self.num_envs, self.np_random, options)
         self._steps, self._over = np.zeros(self.num_envs, int), np.zeros(self.num_envs, bool)
-        return self._dream.observe(), {}
+        return observations, {}
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
         if self._steps is None:
             raise gym.error.ResetNeeded("Call reset before step.")
-        rewards, ended = self._dream.step(actions, self.num_envs)
+        rewards, ended = self._dream.episodes.step(actions)
         self._steps += 1
         if self._over.any():
             self._dream.episodes.restart(self._over)

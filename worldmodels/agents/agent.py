@@ -1,15 +1,21 @@
 """A trained agent for a user's own loop."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from worldmodels.agents.mind import MindPolicy
 from worldmodels.agents.players import load_player
 from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.envs.observation import Preprocessor
+from worldmodels.errors import WorldModelsError
+from worldmodels.models.actions import ActionCodec
 from worldmodels.weights import Weights
 from worldmodels.workers.threads import torch_threads
+
+ONE_EPISODE = np.arange(1)
 
 
 class Agent:
@@ -18,6 +24,7 @@ class Agent:
     def __init__(self, weights: Weights) -> None:
         self._player = load_player(weights)
         self._preprocess = Preprocessor(self._player.task)
+        self._codec = ActionCodec(self._player.task.action_space)
         self.reset()
 
     def reset(self) -> None:
@@ -27,14 +34,42 @@ class Agent:
         self._steps = 0
         self._action = np.empty(0)
 
-    def act(self, observation: Any) -> Any:
-        """The action for `env.step`. Call it once for each step, with the raw observation.
-        One that is refused leaves the agent as it was."""
+    def act(self, observation: Any, policy: Callable[[np.ndarray], Any] | None = None) -> Any:
+        """The action for `env.step`. Call it once for each step, with the raw observation. One
+        that is refused leaves the agent as it was.
+
+        A `policy` takes the controller's place: at each decision it gets the `features`.
+        """
         task = self._player.task
         self._preprocess.check(observation)
-        self._world.raw = observation
         if self._steps % task.action_repeat == 0:
+            self._world.raw = observation
             with torch_threads(1):
-                self._action = self._policy.act(self._preprocess(observation)[None], np.arange(1))
+                self._action = self._decide(self._preprocess(observation)[None], policy)
         self._steps += 1
         return task.action_space.to_env(self._action[0])
+
+    def features(self, observation: Any) -> np.ndarray:
+        """[z, h] for the observation that `act` gets next. It leaves the agent as it was."""
+        self._preprocess.check(observation)
+        state = self._preprocess(observation)[None]
+        with torch_threads(1):
+            return self._mind().features(state, ONE_EPISODE)[0].numpy()
+
+    def _decide(self, state: np.ndarray, policy: Callable[[np.ndarray], Any] | None) -> np.ndarray:
+        if policy is None:
+            return self._policy.act(state, ONE_EPISODE)
+        if not callable(policy):
+            raise WorldModelsError(
+                f"policy must be a function of the features, not {policy!r:.80}."
+            )
+        features = self._mind().features(state, ONE_EPISODE)
+        chosen = self._codec.checked(policy(features[0].numpy().copy()), 1)
+        action = self._codec.clipped(chosen.detach())  # as in the dream
+        self._mind().remember(features, action, ONE_EPISODE)
+        return action.numpy()
+
+    def _mind(self) -> MindPolicy:
+        if not isinstance(self._policy, MindPolicy):
+            raise WorldModelsError("Only a world model's agent has the features [z, h].")
+        return self._policy

@@ -104,17 +104,26 @@ class MindPolicy:
     def __init__(self, mind: Mind, options: PolicyOptions) -> None:
         self._mind = mind
         self._controllers = options.controllers
-        self.state = mind.memory.initial(len(options.seeds)).detach().clone()
+        self._state = mind.memory.initial(len(options.seeds)).detach().clone()
         self._noise = None
         if options.noise is not None:
             self._noise = Noise(mind.codec, options.noise, options.hold, options.seeds)
 
     @torch.inference_mode()
+    def features(self, states: np.ndarray, rows: np.ndarray) -> Tensor:
+        z, _ = self._mind.vae.encode(torch.from_numpy(states))
+        return features_of(self._mind.memory, z, self._state[rows])
+
+    @torch.inference_mode()
+    def remember(self, features: Tensor, actions: Tensor, rows: np.ndarray) -> None:
+        memory = self._mind.memory
+        z = features[:, : memory.latent_dim]
+        self._state[rows] = memory.advance(self._state[rows], z, actions)
+
+    @torch.inference_mode()
     def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
         mind = self._mind
-        z, _ = mind.vae.encode(torch.from_numpy(states))
-        before = self.state[rows]
-        seen = features_of(mind.memory, z, before)
+        seen = self.features(states, rows)
         if self._controllers is None:
             outputs = mind.controller(seen)
         else:
@@ -124,7 +133,7 @@ class MindPolicy:
             actions = mind.codec.actions(outputs)
         else:
             actions = self._noise.actions(outputs, rows)
-        self.state[rows] = mind.memory.advance(before, z, actions)
+        self.remember(seen, actions, rows)
         return actions.numpy()
 
     def annotate(self, episodes: list[Episode]) -> list[Episode]:

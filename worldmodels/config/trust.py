@@ -4,16 +4,21 @@ A run folder may come from anyone. So what it names is imported only if this use
 code with the same arguments before.
 """
 
+import importlib
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from worldmodels import seeding
 from worldmodels.errors import WorldModelsError
 
 _granted: set[Path] = set()  # for a user whose cache cannot be written
+_named: ContextVar[Collection[str]] = ContextVar("named", default=())
 
 
 class Code(NamedTuple):
@@ -27,7 +32,7 @@ class Code(NamedTuple):
 
 
 def is_granted(code: Code) -> bool:
-    return code.mark in _granted or code.mark.exists()
+    return code.name in _named.get() or code.mark in _granted or code.mark.exists()
 
 
 def grant(code: Code) -> None:
@@ -44,3 +49,35 @@ def require(code: Code, origin: object, key: str) -> None:
             f"{origin} asks to run the code {code.name!r}. If you trust it and its arguments, "
             f"name it yourself once, with --set {key}=NAME."
         )
+
+
+def require_kinds(description: Any, origin: object) -> None:
+    """For every network in a stored file's description."""
+    if not isinstance(description, Mapping):
+        return
+    code = Code(str(description.get("kind", "")), description.get("kind_kwargs", {}))
+    if ":" in code.name and not is_granted(code):
+        raise WorldModelsError(
+            f"{origin} asks to run the code {code.name!r}. If you trust it and its arguments, "
+            "name it yourself: once with --set SECTION.kind=NAME, or in Python with trust=NAME."
+        )
+    for key, part in description.items():
+        if key not in ("kind_kwargs", "env_kwargs"):
+            require_kinds(part, origin)
+
+
+@contextmanager
+def naming(names: Collection[str]) -> Iterator[None]:
+    """The user vouches for this code meanwhile."""
+    token = _named.set(names)
+    try:
+        yield
+    finally:
+        _named.reset(token)
+
+
+def import_named(module: str) -> ModuleType:
+    """It may be a file in the working directory."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    return importlib.import_module(module)

@@ -1,5 +1,7 @@
 """Whole imagined episodes, which end when M says so. People and other learners play these."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,26 +25,34 @@ class DreamEpisodes:
         self._reward_range = reward_range or (-np.inf, np.inf)
         self.sampling = sampling
 
-    def reset(self, count: int, rng: np.random.Generator) -> None:
+    def reset(self, count: int, rng: np.random.Generator, given: Starts | None = None) -> None:
+        """With a start `given` for each episode, it also begins again there."""
         self._rng = rng
-        self.now = self._draw(count)
+        self._given = given
+        self.now = self._draw(np.ones(count, bool))
 
+    @torch.inference_mode()
     def restart(self, rows: np.ndarray) -> None:
         """Begin again where the mask `rows` `[B]` is set."""
-        for part, new in zip(self.now, self._draw(int(rows.sum())), strict=True):
+        for part, new in zip(self.now, self._draw(rows), strict=True):
             part[rows] = new
 
-    def _draw(self, count: int) -> Starts:
-        return self._starts.take(self._rng.integers(len(self._starts.z), size=count))
+    @torch.no_grad()
+    def _draw(self, rows: np.ndarray) -> Starts:
+        if self._given is not None:
+            return self._given.take(rows)
+        return self._starts.take(self._rng.integers(len(self._starts.z), size=rows.sum()))
 
     @torch.no_grad()
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray]:
         """The rewards of actions `[B, A]`, and whether each ended its episode."""
-        taken = torch.tensor(actions[:, None], dtype=torch.float32)
+        codec = self._memory.codec
+        # M has never seen a number out of bounds, and most simulators clip it.
+        taken = codec.clipped(codec.checked(actions, len(self.now.z)))[:, None]
         dreamt = imagine_actions(self._memory, self.now, taken, self.sampling, self._rng)
         self.now = dreamt.state
         rewards = dreamt.reward[:, 0].double().numpy().clip(*self._reward_range)
-        return rewards, self._rng.random(len(actions)) < dreamt.ended[:, 0].numpy()
+        return rewards, self._rng.random(len(taken)) < dreamt.ended[:, 0].numpy()
 
     @torch.no_grad()
     def features(self) -> Tensor:

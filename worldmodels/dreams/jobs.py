@@ -1,8 +1,6 @@
 """The imagined returns of many controllers or plans, as jobs for workers."""
 
-import copy
 import math
-import uuid
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -105,7 +103,7 @@ class Dreamers:
         self,
         compute: Compute,
         memory: Weights,
-        controller: Controller,
+        controller: Weights,
         codec: ActionCodec,
         starts: Starts,
         surprises: Tensor,
@@ -117,7 +115,9 @@ class Dreamers:
         # An accelerator is fastest with everything at once.
         self._job_size = JOB_DREAMS if compute.device.type == "cpu" else 64 * JOB_DREAMS
         build = partial(_build, memory, controller, codec, compute.device)
-        self._shared = Shared(uuid.uuid4().hex, build)
+        self._shared = Shared(
+            seeding.fingerprint(memory.key, controller.key, codec.n_outputs), build
+        )
 
     def returns(
         self, candidates: np.ndarray, rows: np.ndarray, trial: Trial, rng: np.random.Generator
@@ -132,10 +132,11 @@ class Dreamers:
 
 
 def _build(
-    memory: Weights, controller: Controller, codec: ActionCodec, device: torch.device
+    memory: Weights, controller: Weights, codec: ActionCodec, device: torch.device
 ) -> Models:
-    model = checkpoints.place(checkpoints.memory_from(memory), device)
-    return Models(model, copy.deepcopy(controller).to(device), codec)
+    model = checkpoints.memory_from(memory)
+    steering = checkpoints.controller_from(controller, model, codec)
+    return Models(checkpoints.place(model, device), steering.to(device), codec)
 
 
 def _dream(models: Models, job: tuple[list[np.ndarray], Trial, np.random.Generator]) -> np.ndarray:

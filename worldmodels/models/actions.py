@@ -1,11 +1,14 @@
 """Between stored actions, the inputs of M, and the outputs of C."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionMap, ActionSpace
 
 
@@ -38,6 +41,23 @@ class ActionCodec:
                     for value in self._constants.values()
                 ]
         return self._cache[like.device]
+
+    def checked(self, actions: Any, *batch: int) -> Tensor:
+        """A user's actions as `[*batch, A]`. Gradients pass through."""
+        space = self.space
+        with suppress(TypeError, ValueError, RuntimeError):
+            given = actions if isinstance(actions, Tensor) else torch.tensor(np.array(actions))
+            rows = given.cpu().float().reshape(*batch, space.dim)
+            low, high, *_ = self._on(rows)
+            allowed = space.continuous or rows.equal(rows.round().clamp(low, high))
+            if allowed and rows.isfinite().all():
+                return rows
+        each = f" for each of {list(batch)}" if math.prod(batch) > 1 else ""
+        raise WorldModelsError(f"The model takes {space}{each}, not {actions!r:.200}.")
+
+    def clipped(self, actions: Tensor) -> Tensor:
+        low, high, *_ = self._on(actions)
+        return actions.clamp(low, high)
 
     def features(self, actions: Tensor) -> Tensor:
         """`[..., A]` as M takes it: one-hot choices, or numbers scaled to [-1, 1]."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from worldmodels.errors import WorldModelsError
+from worldmodels.models import descent
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import Controller
 from worldmodels.models.kinds import Sizes, new_controller, new_memory, new_vae
@@ -39,11 +40,27 @@ def controller_sizes(memory: Memory, codec: ActionCodec) -> dict[str, int]:
 
 
 def restore(new: Callable[[Sizes], Model], weights: Weights) -> Model:
+    if kind := weights.meta.get("model", {}).get("kind"):
+        return _restore_named(new, weights, kind)
     with interpreting(weights):
         # On the meta device, sizes that the arrays do not back up cost no memory.
         with torch.device("meta"):
             model = new(weights.meta["model"])
         model.load_state_dict(tensors_of(weights.arrays), assign=True)
+    return place(model, torch.device("cpu")).eval()
+
+
+def _restore_named(new: Callable[[Sizes], Model], weights: Weights, kind: str) -> Model:
+    """Built for real, since a user's class may hold tensors that it does not store."""
+    with descent.seeded(0):
+        model = new(weights.meta["model"])
+    try:
+        model.load_state_dict({name: torch.tensor(x) for name, x in weights.arrays.items()})
+    except RuntimeError as error:
+        raise WorldModelsError(
+            f"{weights.origin} does not fit {kind}, which may have changed since: "
+            f"{' '.join(str(error).split()):.300}"
+        ) from error
     return place(model, torch.device("cpu")).eval()
 
 

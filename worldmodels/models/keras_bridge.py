@@ -22,6 +22,8 @@ from worldmodels.weights import Weights
 
 def keras_models(vae: Weights) -> dict[str, Any]:
     """The encoder and the decoder, by those names."""
+    if ":" in (kind := vae.meta["model"].get("kind", "")):
+        raise WorldModelsError(f"Only the built-in kinds of V can go to Keras, not {kind}.")
     try:
         import keras
     except ImportError as error:

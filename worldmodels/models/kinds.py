@@ -4,9 +4,13 @@
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from worldmodels.config import trust
+from worldmodels.errors import WorldModelsError
+from worldmodels.models import conformance
 from worldmodels.models.controller import Controller, LinearController
 from worldmodels.models.keypoints import KeypointVae
 from worldmodels.models.mdn_rnn import MdnLstm
@@ -44,7 +48,42 @@ def new_controller(sizes: Sizes) -> Controller:
     return _new(Controller, "linear", sizes)
 
 
+def find(interface: type[Part], name: str) -> type[Part]:
+    """A row of the table, or a user's "module:Class". The caller has checked that it is trusted."""
+    table = KINDS[interface]
+    if name in table:
+        return table[name]
+    module, _, class_name = name.rpartition(":")
+    if module in ("", "__main__"):
+        raise WorldModelsError(
+            f"There is no kind {name!r}. Choose from {', '.join(table)}, or name a class in a "
+            'file of its own, which workers can import, as "module:Class".'
+        )
+    with _blaming(name):
+        kind = getattr(trust.import_named(module), class_name)
+    if not (isinstance(kind, type) and issubclass(kind, interface)):
+        raise WorldModelsError(f"{name} must be a subclass of worldmodels.{interface.__name__}.")
+    return kind
+
+
 def _new(interface: type[Part], usual: str, sizes: Sizes) -> Part:
-    kind = KINDS[interface][sizes.get("kind", usual)]
+    name = sizes.get("kind", usual)
+    kind = find(interface, name)
     asked = inspect.signature(kind).parameters
-    return kind(**{name: sizes[name] for name in sizes if name in asked})
+    arguments = {key: sizes[key] for key in sizes if key in asked} | sizes.get("kind_kwargs", {})
+    if "kind" not in sizes and "kind_kwargs" not in sizes:
+        return kind(**arguments)
+    with _blaming(name):
+        model = kind(**arguments)
+        conformance.check(model, sizes)
+    return model
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise WorldModelsError(
+            f"Cannot use the kind {name!r}: {type(error).__name__}: {error}"
+        ) from error

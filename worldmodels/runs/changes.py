@@ -1,11 +1,25 @@
 """Refuses a change to a run's settings that could not be applied. Keys declare what they affect."""
 
+import inspect
+from typing import Any
+
 from worldmodels.config.roles import Affects, Incidental, Recorded, Shapes
 from worldmodels.config.schema import Config, General, VaeTraining
 from worldmodels.errors import WorldModelsError
+from worldmodels.models import kinds
+from worldmodels.models.controller import Controller
+from worldmodels.models.memory import Memory
+from worldmodels.models.vision import Vision
+from worldmodels.progress import log
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store import parts
 from worldmodels.store.recording import Recording
+
+INTERFACES: dict[str, Any] = {
+    "vae_training": Vision,
+    "rnn_training": Memory,
+    "es_training": Controller,
+}
 
 
 def check_changes(run: RunFolder) -> None:
@@ -73,3 +87,19 @@ def _refusal(run: RunFolder, key: str, reason: str, remedy: str = "") -> WorldMo
         f"Cannot change {key} from {run.changes[key]!r} to {run.config.flat()[key]!r}: "
         f"{reason}.\nKeep the old value{remedy}, or start a new run folder with -d."
     )
+
+
+def check_kinds(run: RunFolder) -> None:
+    """A mistake in naming C's class should not wait until V and M are trained."""
+    for section, interface in INTERFACES.items():
+        settings = getattr(run.config, section)
+        if not settings.kind:
+            continue
+        run.require_trust(f"{section}.kind")
+        asked = inspect.signature(kinds.find(interface, settings.kind)).parameters
+        given = settings.fingerprint_values().keys() - {"kind", "kind_kwargs"}
+        for key, role in settings.keys_with(Shapes).items():
+            if key in given and (role.stored_as or key) not in asked:
+                log.warning(
+                    f"{section}.{key} has no effect, since {settings.kind} does not take it."
+                )

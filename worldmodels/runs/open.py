@@ -16,7 +16,7 @@ from worldmodels.config.schema import Config
 from worldmodels.envs import given
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log, reporting
-from worldmodels.runs.changes import check_changes
+from worldmodels.runs.changes import check_changes, check_kinds
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.lookup import pretrained_folder
 from worldmodels.store.atomic import locked
@@ -83,6 +83,7 @@ def opened(
                 log.warning(f"{key} has no effect, since {reason}.")
         if writes:
             check_changes(folder)
+            check_kinds(folder)
             if check is not None:
                 check(folder)
             for key, old in folder.changes.items():

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,8 +15,10 @@ from worldmodels import seeding
 from worldmodels.agents.jobs import Play, play, task_of
 from worldmodels.agents.mind import Mind
 from worldmodels.agents.players import check_agent_fits
-from worldmodels.dreams.dream import Sampling
+from worldmodels.config.schema import General
+from worldmodels.dreams.dream import Sampling, Starts
 from worldmodels.dreams.episodes import DreamEpisodes
+from worldmodels.dreams.model import checked_starts
 from worldmodels.dreams.starts import random_moments, starts_at
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
@@ -28,6 +31,7 @@ from worldmodels.store.batches import choose_episodes
 from worldmodels.store.pairing import check_latents, check_shape
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import EpisodeWriter
+from worldmodels.task import ActionSpace, Task
 from worldmodels.weights import Weights, check_pair
 from worldmodels.workers.compute import Compute
 
@@ -37,7 +41,7 @@ SAMPLE_STEPS = 400
 SAMPLE_BYTES = 128 << 20
 
 
-class WorldModel:
+class TrainedRun:
     """V and M of the best agent, or the `latest` ones. There may be no controller yet."""
 
     def __init__(self, run: RunFolder, *, latest: bool = False) -> None:
@@ -56,21 +60,34 @@ class WorldModel:
         self.memory = mind.memory if mind else checkpoints.memory_from(memory)
         self._latent_files = [run.path / name for name in memory.meta.get("latents", [])]
 
+    @cached_property
+    def task(self) -> Task:
+        """As the agent or the files describe it, so no simulator is needed."""
+        if self.mind is not None:
+            return self.mind.task
+        recorded = {}
+        for path in filter(Path.is_file, [self.run.rollouts, *self._latent_files]):
+            with Recording(path) as file:
+                recorded = file.header.env
+        general = self.run.config.general.model_copy(update={"state_shape": self.vae.state_shape})
+        return recorded_task(general, self.memory.codec.space, recorded)
+
     @property
     def seconds_per_step(self) -> float:
         """How long one decision lasts at the game's own speed."""
-        if self.mind is not None:
-            return self.mind.task.action_repeat / self.mind.task.steps_per_second
-        _, env = self.recorded_facts()
-        return float(env.get("action_repeat", 1) / env.get("steps_per_second", 30))
+        return self.task.action_repeat / self.task.steps_per_second
 
     @property
     def usual_length(self) -> int:
         """Of an episode, in decisions."""
         general = self.run.config.general
-        if general.max_episode_steps is None:
-            return self.recorded_facts()[0]
-        return math.ceil(general.max_episode_steps / general.action_repeat)
+        if general.max_episode_steps is not None:
+            return math.ceil(general.max_episode_steps / general.action_repeat)
+        if self.run.rollouts.is_file():
+            with Recording(self.run.rollouts) as file:
+                return int(file.lengths.max(initial=1))
+        with self.latents() as (file, _):
+            return int(file.lengths.max())
 
     def sampling(self, temperature: float | None) -> Sampling:
         config = self.run.config
@@ -79,31 +96,26 @@ class WorldModel:
             raise WorldModelsError(f"The temperature must be 0 or more, not {temperature}.")
         return Sampling(chosen, config.es_training.sampling)
 
-    def dream_episodes(self, temperature: float | None, start: str = "opening") -> DreamEpisodes:
-        """Each starts at a recorded episode's "opening", or "anywhere" in one."""
-        if start not in ("opening", "anywhere"):
-            raise WorldModelsError(f'start is "opening" or "anywhere", not {start!r}.')
-        settings = self.run.config.es_training
+    def dream_episodes(self, temperature: float | None, start: Any = "opening") -> DreamEpisodes:
+        """They `start` at a recorded episode's "opening", "anywhere" in one, or from a state."""
         sampling = self.sampling(temperature)
+        recorded = isinstance(start, str)
+        starts = self._recorded_starts(start) if recorded else checked_starts(self.memory, start)
+        return DreamEpisodes(
+            self.memory, starts, sampling, self.run.config.rnn_training.reward_clip
+        )
+
+    def _recorded_starts(self, start: str) -> Starts:
+        if start not in ("opening", "anywhere"):
+            raise WorldModelsError(f'start is a state, "opening" or "anywhere", not {start!r}.')
+        settings = self.run.config.es_training
         with self.latents() as (file, _):
             if start == "opening":
                 moments = [(file, row) for row in file.bounds[:-1][-STARTS:].tolist()]
             else:
                 rng = seeding.generator("anywhere")
                 moments = random_moments([file], STARTS, settings.skip_stalled, rng)
-            starts = starts_at(self.memory, moments, settings.warm_up)
-        return DreamEpisodes(
-            self.memory, starts, sampling, self.run.config.rnn_training.reward_clip
-        )
-
-    def recorded_facts(self) -> tuple[int, dict[str, Any]]:
-        """The length of the longest episode, and what the files say of the environment."""
-        with ExitStack() as stack:
-            if self.run.rollouts.is_file():
-                file = stack.enter_context(Recording(self.run.rollouts))
-            else:
-                file, _ = stack.enter_context(self.latents())
-            return int(file.lengths.max(initial=1)), file.header.env
+            return starts_at(self.memory, moments, settings.warm_up)
 
     @torch.inference_mode()
     def encode(self, states: np.ndarray) -> torch.Tensor:
@@ -159,6 +171,13 @@ class WorldModel:
             batch=1,
         )
         return [episode for (episode,) in play(self.run.compute.workers, request)]
+
+
+def recorded_task(general: General, space: ActionSpace, recorded: dict[str, Any]) -> Task:
+    """What a file says of its environment, and for the rest, the config."""
+    known = general.model_dump(include={"crop_range", "action_repeat", "observation_key"})
+    known |= {"env_id": general.game_name} | recorded
+    return Task.model_validate(known | {"action_space": space, "state_shape": general.state_shape})
 
 
 def recorded_episodes(run: RunFolder, vae: Vision) -> list[Episode]:

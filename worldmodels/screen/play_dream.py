@@ -4,7 +4,7 @@ from worldmodels import seeding
 from worldmodels.dreams.episodes import DreamEpisodes
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import as_pictures
-from worldmodels.runs.trained import WorldModel
+from worldmodels.runs.trained import TrainedRun
 from worldmodels.screen.keymap import Keymap
 from worldmodels.screen.window import Window
 
@@ -16,13 +16,13 @@ _OWN_KEYS = {*_WARMER, "r", "tab", "escape"}
 _HELP = "Tab: you or the agent     R: restart     - and +: temperature     Esc: quit"
 
 
-def play_dream(model: WorldModel, temperature: float | None, seed: int) -> None:
+def play_dream(model: TrainedRun, temperature: float | None, seed: int) -> None:
     episodes = model.dream_episodes(temperature)
     with Window("Without --play, `wm dream` writes an animation.") as window:
         _play(window, model, episodes, seed)
 
 
-def _play(window: Window, model: WorldModel, episodes: DreamEpisodes, seed: int) -> None:
+def _play(window: Window, model: TrainedRun, episodes: DreamEpisodes, seed: int) -> None:
     config = model.run.config
     keymap = Keymap(model.memory.codec.space, config.play.keys, config.general.game_name)
     window.check_names(keymap.names)

@@ -15,14 +15,14 @@ from worldmodels.models.memory import Memory, watch
 from worldmodels.plots.animation import check_animation_path, save_animation, side_by_side
 from worldmodels.plots.canvas import as_pictures
 from worldmodels.progress import log
-from worldmodels.runs.trained import WorldModel, recorded_episodes
+from worldmodels.runs.trained import TrainedRun, recorded_episodes
 
 STEPS, MAX_STEPS = 200, 1000
 HORIZON = 20
 
 
 def film_dream(
-    model: WorldModel,
+    model: TrainedRun,
     output: Path,
     steps: int | None,
     horizon: int | None,
@@ -75,7 +75,7 @@ def dream_along(
     return dreamt, [max(t - warm_up, 0) % (horizon + 1) for t in range(len(seen))]
 
 
-def _episodes(model: WorldModel, steps: int, seed: int) -> Iterator[Episode]:
+def _episodes(model: TrainedRun, steps: int, seed: int) -> Iterator[Episode]:
     """New ones from the simulator, or else held-out ones from the recording."""
     try:
         yield from model.played(range(seed, seed + 1), steps)

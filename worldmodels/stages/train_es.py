@@ -23,6 +23,7 @@ from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import Controller
 from worldmodels.models.memory import Memory, features_of
 from worldmodels.runs.folder import RunFolder, require
+from worldmodels.runs.trained import recorded_task
 from worldmodels.runs.validation import validate
 from worldmodels.store import weights
 from worldmodels.store.pairing import check_latents
@@ -50,26 +51,20 @@ def train_es(
     space = model.codec.space
     codec = ActionCodec(space, adapters.action_map(settings.action_map, space))
     controller = _first_controller(run, vae, model, codec)
-    meta: dict[str, Any] = {"vae": vae.identity, "memory": memory.identity, "inputs": []}
-    meta |= {
-        "round": run.round,
-        "seed": run.seed,
-        "temperature": run.config.rnn_training.temperature,
-    }
-    dreamers = None
-    features = np.empty(0)
-    recorded: dict[str, Any] = {}
     latents = latents or [run.path / name for name in memory.meta["latents"]]
+    starts = None
+    inputs: list[str] = []
+    recorded: dict[str, Any] = {}
     if settings.world == "dream" or settings.components:
         for path in latents:
             settle(require(path, "convert"))
         with open_all(latents, latent=True) as files:
             starts, surprises = draw_starts(run, files, vae, model)
+            inputs = [file.identity for file in files]
             recorded = files[0].header.env
-            meta["inputs"] = [file.identity for file in files]
-        dreamers = Dreamers(run.compute, memory, controller, codec, starts, surprises)
-        features = features_of(model, *starts).detach().cpu().numpy()
     task = _task(run, vae, model, recorded)
+    meta = {"vae": vae.identity, "memory": memory.identity, "inputs": inputs, "round": run.round}
+    meta |= {"seed": run.seed, "temperature": run.config.rnn_training.temperature}
     job = _job(run, meta, memory)
     meta |= {"task": task.model_dump(mode="json"), "action_map": settings.action_map}
     meta |= {"config": settings.model_dump(mode="json"), "model": settings.sizes()}
@@ -77,6 +72,10 @@ def train_es(
     def stored() -> Weights:
         return Weights("controller", checkpoints.arrays_of(controller), meta, str(run.controller))
 
+    dreamers = None
+    if starts is not None:
+        dreamers = Dreamers(run.compute, memory, stored(), codec, starts, surprises)
+        features = features_of(model, *starts).detach().cpu().numpy()
     seed = seeding.derive(run.seed, "search", run.round)
     trial = trial_of(run)
     if settings.world == "real" or dreamers is None:
@@ -168,11 +167,7 @@ def _task(run: RunFolder, vae: Weights, memory: Memory, recorded: dict[str, Any]
     checkpoints.check_configured_shape(vae, general.state_shape)
     settings = run.config.es_training
     if settings.world == "dream" and not (general.game_name and settings.validation_episodes):
-        known = general.model_dump(include={"crop_range", "action_repeat", "observation_key"})
-        known |= {"env_id": general.game_name} | recorded
-        return Task.model_validate(
-            known | {"action_space": space, "state_shape": general.state_shape}
-        )
+        return recorded_task(general, space, recorded)
     task = task_of(run.env)
     if not task.action_space.holds(space):
         raise WorldModelsError(
@@ -213,7 +208,7 @@ def _first_controller(
         shapes = [
             {k: x.shape for k, x in arrays.items()} for arrays in (last.arrays, new.state_dict())
         ]
-        if shapes[0] == shapes[1]:
+        if shapes[0] == shapes[1] and last.meta.get("model", {}) == settings.sizes():
             found = checkpoints.controller_from(last, memory, codec).flat()
             new.set_flat(new.flat() + settings.carry_over * (found - new.flat()))
     return new.eval()

@@ -19,7 +19,7 @@ from worldmodels.progress import log
 from worldmodels.reporting import charts, probes, sections
 from worldmodels.reporting.advice import Evidence, findings
 from worldmodels.runs.folder import RunFolder
-from worldmodels.runs.trained import WorldModel, recorded_episodes
+from worldmodels.runs.trained import TrainedRun, recorded_episodes
 from worldmodels.store.metrics import best_row, column
 from worldmodels.store.recording import Recording
 
@@ -47,7 +47,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
         if not run.best.exists() and not run.memory.exists():
             only_v = checkpoints.vae_from(run.load("vae"))
             _examine_v(only_v, recorded_episodes(run, only_v), look)
-        model = WorldModel(run)
+        model = TrainedRun(run)
         _examine_m(model, look)
         _examine_v(model.vae, model.samples(), look)
     except WorldModelsError as error:
@@ -100,7 +100,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
     return sections.write(page, run, output)
 
 
-def _examine_m(model: WorldModel, look: _Look) -> None:
+def _examine_m(model: TrainedRun, look: _Look) -> None:
     config, vae = model.run.config, model.vae
     with model.latents() as (file, held_out):
         es, rnn = config.es_training, config.rnn_training

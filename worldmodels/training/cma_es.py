@@ -40,6 +40,9 @@ class CmaEs:
             "randn": lambda *shape: rng.standard_normal(shape),
             "verbose": -10,
         }
+        if self._popsize < 4:
+            # The step-size rule for large searches would take up two of the candidates.
+            options["AdaptSigma"] = cma.sigma_adaptation.CMAAdaptSigmaCSA
         sigma = self._first_sigma
         if self.begun_at:
             sigma = self.history["stds"][-1].mean()

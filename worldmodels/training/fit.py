@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ WARM_UP_STEPS = 20
 VALIDATION_BATCHES = 32
 
 
+@runtime_checkable
 class Callback(Protocol):
     def on_epoch_end(self, model: Any, name: str) -> object: ...
 
@@ -201,7 +202,9 @@ class Trainer(Generic[Model]):
         rng = seeding.generator(spec.seed, spec.kind, spec.round, number)
         losses = []
         batches = spec.batches.epoch(number, self._spec.settings.steps_per_epoch)
-        with prefetched(batches, spec.read_ahead) as ready:
+        # For a kind that draws from torch's own generator, as dropout does.
+        seed = seeding.derive(spec.seed, spec.kind, spec.round, number)
+        with prefetched(batches, spec.read_ahead) as ready, descent.seeded(seed):
             for batch in ready:
                 losses.append(self.step(batch, rng))
                 on_step()
@@ -236,6 +239,8 @@ class Trainer(Generic[Model]):
     def _update_average(self) -> None:
         for average, weight in zip(self.average.parameters(), self.model.parameters(), strict=True):
             average.lerp_(weight, 1 - self._decay)
+        for copied, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
+            copied.copy_(buffer)
         self._decay = 1.0
 
     def _divergence(self, loss: float) -> WorldModelsError:

@@ -21,9 +21,6 @@ class C51Player(ActionSetPlayer):
         return _Greedy(self, options)
 
 
-load = C51Player
-
-
 class _Greedy(ActionSetPolicy):
     """Under new noise at each decision while exploring, and otherwise under the mean weights."""
 

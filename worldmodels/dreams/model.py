@@ -1,0 +1,147 @@
+"""A trained V and M for a user's own observations and actions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels.config.arguments import checked
+from worldmodels.dreams.dream import Sampling, Starts, Trajectory, imagine_actions
+from worldmodels.envs.observation import Preprocessor
+from worldmodels.errors import WorldModelsError
+from worldmodels.models.memory import Memory, watch
+from worldmodels.models.vision import Vision
+from worldmodels.task import Task
+
+FRAMES_AT_ONCE = 64
+
+
+class WorldModel:
+    """Takes arrays or tensors, and gives tensors on the CPU. One step is one decision, which is
+    `action_repeat` steps of the environment."""
+
+    def __init__(self, vision: Vision, memory: Memory, task: Task, sampling: str) -> None:
+        self._vision = vision.requires_grad_(False)
+        self._memory = memory.requires_grad_(False)
+        self._task = task
+        self._preprocess = Preprocessor(task)
+        self._sampling = sampling
+        self.latent_dim: int = memory.latent_dim
+        self.action_repeat: int = task.action_repeat
+
+    def encode(self, observations: Any) -> Tensor:
+        """The mean z `[B, T, Z]` of raw observations `[B, T, ...]`, or of a dict of them."""
+        arrays = _as_arrays(observations)
+        batch = _batch_of(arrays)
+        try:
+            states = np.stack([self._state(_at(arrays, index)) for index in np.ndindex(batch)])
+        except WorldModelsError as error:
+            raise WorldModelsError(f"{error} Observations are given as [B, T, ...].") from error
+        parts = torch.from_numpy(states).split(FRAMES_AT_ONCE)
+        return torch.cat([self._vision.encode(part)[0] for part in parts]).unflatten(0, batch)
+
+    def observe(self, observations: Any, actions: Any = ()) -> Starts:
+        """The state to imagine from, after T + 1 observations and the T actions between them."""
+        z = self.encode(observations)
+        between = self._actions(actions) if z.shape[1] > 1 or len(actions) else z[:, :0]
+        if between.shape[:2] != (len(z), z.shape[1] - 1):
+            raise WorldModelsError(
+                f"Observations of {list(z.shape[:2])} need the {[len(z), z.shape[1] - 1]} actions "
+                f"between them, not {list(between.shape[:2])}."
+            )
+        return Starts(z[:, -1], watch(self._memory, z, between)[:, -1])
+
+    @checked
+    def imagine(
+        self, state: Any, actions: Any, temperature: float = 0.0, seed: int | None = None
+    ) -> Trajectory:
+        """What follows `actions` `[B, T, A]`: `.z`, `.reward`, `.ended` and the last `.state`.
+        One state serves for any B. At a temperature of 0 it is M's mean prediction."""
+        taken = self._actions(actions)
+        if not taken.shape[1] or not 0 <= temperature < math.inf or (seed or 0) < 0:
+            raise WorldModelsError("Give at least 1 step, and a temperature and seed of 0 or more.")
+        starts = checked_starts(self._memory, state, len(taken))
+        sampling = Sampling(temperature, self._sampling if temperature else "blend")
+        return imagine_actions(self._memory, starts, taken, sampling, np.random.default_rng(seed))
+
+    def decode(self, z: Any) -> Tensor:
+        """What V sees for `[..., Z]`, as floats: frames from 0 to 255, or vectors."""
+        z = (z if isinstance(z, Tensor) else torch.tensor(_as_arrays(z))).cpu().float()
+        if z.shape[-1:] != (self.latent_dim,):
+            raise WorldModelsError(f"z must be [..., {self.latent_dim}], not {list(z.shape)}.")
+        vision = self._vision
+        parts = z.reshape(-1, self.latent_dim).split(FRAMES_AT_ONCE)
+        states = torch.cat([vision.denormalise(vision.paint(part)) for part in parts])
+        states = states.reshape(*z.shape[:-1], *vision.state_shape)
+        return states.clamp(0, 255) if vision.pixels else states
+
+    def _state(self, observation: Any) -> np.ndarray:
+        """What V takes. A recording's states are that already."""
+        example, _ = self._task.example_step()
+        recorded = isinstance(observation, np.ndarray) and (
+            (observation.shape, observation.dtype) == (example.shape, example.dtype)
+            and np.isfinite(observation).all()
+        )
+        try:
+            self._preprocess.check(observation)
+        except WorldModelsError:
+            if not recorded:
+                raise
+            return observation
+        # Of imported data nothing is known but the states.
+        imported = recorded and not self._task.observation_space
+        return observation if imported else self._preprocess(observation)
+
+    def _actions(self, actions: Any) -> Tensor:
+        given = actions if isinstance(actions, Tensor) else _as_arrays(actions)
+        if getattr(given, "ndim", 0) < 2 or not len(given):
+            raise WorldModelsError(f"Actions are given as [B, T, A], not {actions!r:.80}.")
+        return self._memory.codec.checked(given, *given.shape[:2])
+
+
+def checked_starts(memory: Memory, state: Any, count: int | None = None) -> Starts:
+    """A user's state, as `count` rows."""
+    shapes = (memory.latent_dim,), memory.initial(1).shape[1:]
+    if not isinstance(state, Starts) or (state.z.shape[1:], state.state.shape[1:]) != shapes:
+        raise WorldModelsError("A state must come from `observe` or `imagine` of the same model.")
+    count = count or len(state.z)
+    if len(state.z) not in (1, count):
+        raise WorldModelsError(f"The state has {len(state.z)} rows, but needs 1 or {count}.")
+    return state.take(np.arange(count) % len(state.z))
+
+
+def _as_arrays(nested: Any) -> Any:
+    if isinstance(nested, Mapping):
+        return {key: _as_arrays(part) for key, part in nested.items()}
+    if isinstance(nested, tuple):
+        return tuple(map(_as_arrays, nested))
+    try:
+        array = np.asarray(nested.detach().cpu() if isinstance(nested, Tensor) else nested)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise WorldModelsError(f"That is not an array: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise WorldModelsError(f"That is not an array of numbers: {nested!r:.80}")
+    return array
+
+
+def _batch_of(nested: Any) -> tuple[int, ...]:
+    if isinstance(nested, np.ndarray):
+        found = {nested.shape[:2]}
+    else:
+        found = set(map(_batch_of, nested.values() if isinstance(nested, dict) else nested))
+    if len(found) != 1 or len(batch := min(found)) < 2 or 0 in batch:
+        raise WorldModelsError(
+            f"Observations are given as [B, T, ...], with one B and T, not {sorted(found)}."
+        )
+    return batch
+
+
+def _at(nested: Any, index: tuple[int, ...]) -> Any:
+    if isinstance(nested, dict):
+        return {key: _at(part, index) for key, part in nested.items()}
+    return (
+        tuple(_at(part, index) for part in nested) if isinstance(nested, tuple) else nested[index]
+    )
