@@ -1,13 +1,16 @@
-"""Kills `wm run` with SIGKILL at random moments, and checks that nothing is lost or changed.
+"""Kills `wm run` with SIGKILL, SIGINT and SIGTERM, and checks that nothing is lost or changed.
 
-Each run is killed several times and then left to finish. After each kill every episode seen so far
-must still be there, once; at the end the recording and the weights must equal an unbroken run's.
+Each run is killed at several random moments and then left to finish. After each kill every episode
+seen so far must still be there, once; at the end the recording and the weights must equal an
+unbroken run's.
 """
 
 import argparse
 import collections
+import os
 import random
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -21,6 +24,7 @@ from worldmodels.store.recording import Recording
 
 KINDS = ("vae", "memory", "controller", "agent")
 STAGES = ("record", "train_vae", "convert", "train_mem", "train_es", "evaluate", "report")
+EXIT_CODES = {signal.SIGKILL: -signal.SIGKILL, signal.SIGINT: 130, signal.SIGTERM: 143}
 # Small enough for many runs, with real work in every stage of both rounds.
 SETTINGS = {
     "general.max_episode_steps": 60,
@@ -35,7 +39,15 @@ SETTINGS = {
 def start(folder: Path, workers: int) -> subprocess.Popen:
     options = [part for item in SETTINGS.items() for part in ("--set", "{}={}".format(*item))]
     command = [*WM, "run", "-c", "tiny", "-d", folder, "--workers", str(workers), *options]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell's background jobs inherit an ignored SIGINT, which a terminal's commands do not.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
 
 def episodes(folder: Path) -> list[int]:
@@ -62,7 +74,12 @@ def timings(folder: Path) -> list[dict[str, str]]:
 
 
 def kill_at(
-    folder: Path, workers: int, plan: list[dict[str, str]], step: int, share: float
+    folder: Path,
+    workers: int,
+    plan: list[dict[str, str]],
+    step: int,
+    share: float,
+    stop: signal.Signals,
 ) -> str | None:
     """Kill the run a share of the way into a step of the plan. Returns the stage that it was in,
     or None if the run ended first."""
@@ -81,8 +98,14 @@ def kill_at(
     if process.poll() is not None:
         finish(process)
         return None
-    process.kill()
-    process.wait()
+    if stop == signal.SIGINT:
+        os.killpg(process.pid, stop)  # Ctrl-C goes to the whole group
+    else:
+        process.send_signal(stop)
+    _, errors = process.communicate()
+    if done() == len(plan):
+        return None
+    assert process.returncode == EXIT_CODES[stop], f"{stop.name}: {process.returncode}\n{errors}"
     return plan[min(max(done(), step), len(plan) - 1)]["stage"]
 
 
@@ -93,6 +116,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng, hits, runs = random.Random(options.seed), collections.Counter[str](), 0
+    sent = dict.fromkeys(EXIT_CODES, 0)
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, folder = Path(scratch, "unbroken"), Path(scratch, "killed")
         finish(start(unbroken, 1))
@@ -103,8 +127,10 @@ def main() -> None:
                 (rng.randrange(len(plan)), rng.random()) for _ in range(min(options.per_run, left))
             ]
             for step, share in sorted(moments):
-                if (stage := kill_at(folder, workers, plan, step, share)) is not None:
+                stop = min(sent, key=sent.__getitem__)
+                if (stage := kill_at(folder, workers, plan, step, share, stop)) is not None:
                     hits[stage] += 1
+                    sent[stop] += 1
                 now = episodes(folder)
                 assert len(now) >= len(saved), "an episode was lost"
                 assert (saved := now) == expected[0][: len(now)], (
@@ -114,10 +140,9 @@ def main() -> None:
             assert outcome(folder) == expected, "the result differs from the unbroken run's"
             shutil.rmtree(folder)
             runs += 1
-            print(f"{hits.total()} kills in {runs} runs", flush=True)
-    report(
-        "kills", [{"kills": hits.total(), "runs": runs} | {stage: hits[stage] for stage in STAGES}]
-    )
+            row: dict[str, object] = {"kills": hits.total(), "runs": runs}
+            row |= {stop.name: count for stop, count in sent.items()}
+            report("kills", [row | {stage: hits[stage] for stage in STAGES}])
 
 
 if __name__ == "__main__":

@@ -270,3 +270,12 @@ def test_classic_keys_change_the_agent(finished, change):
         weights.load(Path(f, "agent.safetensors"), "agent") for f in (finished, "changed")
     )
     assert first.identity != second.identity
+
+
+def test_only_car_racing_gets_its_frame_filter():
+    np.savez("flat.npz", obs=np.full((2, 96, 96, 3), 200, np.uint8), action=np.zeros((2, 3)))
+    options = {"source": "flat.npz", "overrides": {"general.state_shape": [48, 48, 3]}, **QUICK}
+    other = worldmodels.import_data(output="other.h5", **options)
+    assert (contents(other)["states"] == 200).all()
+    own = worldmodels.import_data("carracing", "run", **options)
+    assert (contents(own)["states"] != 200).any()

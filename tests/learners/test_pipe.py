@@ -1,3 +1,4 @@
+import fcntl
 import json
 import re
 import struct
@@ -21,7 +22,7 @@ from tests.toy import FIXTURES, QUICK, ROOT
 from worldmodels import WorldModelsError
 from worldmodels.episode import Ending, Episode
 from worldmodels.learners.muzero.learner import Implementation as MuZero
-from worldmodels.store import weights
+from worldmodels.store import pipe, weights
 from worldmodels.store.pipe import PipeReader, PipeWriter
 from worldmodels.store.recording import Recording
 from worldmodels.store.wire import Decoder, Goodbye, encode
@@ -177,3 +178,15 @@ def test_a_file_is_not_taken_for_a_pipe():
     with pytest.raises(WorldModelsError, match="not a named pipe"):
         worldmodels.train_c51(shrunk("cartpole-c51"), "run", ingest="notes", **QUICK)
     assert Path("notes").read_text() == "mine"
+
+
+def test_where_a_pipe_cannot_be_locked_producers_lock_a_file_beside_it(monkeypatch):
+    monkeypatch.setattr(pipe, "CAN_LOCK_PIPES", False)
+    reader = PipeReader(Path("pipe"))
+    with ThreadPoolExecutor(1) as pool, PipeWriter(Path("pipe")) as writer:
+        with Path("pipe.lock").open() as rival:
+            fcntl.flock(rival, fcntl.LOCK_EX)
+            sending = pool.submit(writer.send, episode(1))
+            assert reader.take(1, 0.3) == []
+        assert sending.result(10)
+    assert [e.seed for e in reader.close()] == [1]

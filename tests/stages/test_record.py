@@ -1,12 +1,16 @@
+import shutil
+import tracemalloc
+
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import worldmodels
-from tests.toy import QUICK, contents, same_contents, toy
+from tests.toy import FIXTURES, QUICK, contents, same_contents, toy
 from tests.toy_envs import Counting
 from worldmodels import WorldModelsError, seeding
 from worldmodels.episode import Ending
+from worldmodels.store import parts, rows
 
 
 def test_rows_line_up():
@@ -93,3 +97,40 @@ def test_workers_know_an_environment_that_only_this_process_registered():
     config = toy(general={"game_name": "OnlyHere-v0"})
     path = worldmodels.record(config, "run", episodes=9, workers=2, quiet=True)
     assert worldmodels.info(path)["episodes"] == 9
+
+
+@pytest.mark.parametrize("state_dtype", ["u1", "f4"])
+def test_episodes_that_go_through_the_disk_are_the_same(monkeypatch, state_dtype):
+    config = toy(recording={"state_dtype": state_dtype})
+    held = worldmodels.record(config, "held", episodes=9, **QUICK)
+    monkeypatch.setattr(rows, "SPILL_BYTES", 3000)
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 2000)
+    spilled = worldmodels.record(config, "spilled", episodes=9, **QUICK)
+    assert same_contents(held, spilled)
+    assert not parts.folder(spilled).exists()
+
+
+def test_recording_holds_far_less_than_its_episodes(monkeypatch):
+    monkeypatch.setattr(rows, "SPILL_BYTES", 1 << 18)
+    sizes = {"env_kwargs": {"length": 500, "side": 128}, "state_shape": [128, 128, 3]}
+    worldmodels.record(toy(), "imports", episodes=1, **QUICK)
+    tracemalloc.start()
+    try:
+        worldmodels.record(toy(general=sizes), "run", episodes=3, **QUICK)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 500 * 128 * 128 * 3
+
+
+def test_held_out_episodes_get_every_reset_option():
+    config = toy(recording={"reset_options": [{"a": 0}, {"a": 1}]})
+    options = contents(worldmodels.record(config, "run", episodes=100, **QUICK))
+    assert set(options["per_episode/options"][1::10]) == {0, 1}
+
+
+def test_an_older_recording_keeps_taking_reset_options_in_turn():
+    path = shutil.copy(FIXTURES / "v1" / "rollouts.h5", "a.h5")
+    config = toy(recording={"reset_options": [{"a": 0}, {"a": 1}]})
+    data = contents(worldmodels.record(config, output=path, episodes=12, **QUICK))
+    assert (data["per_episode/options"] == data["per_episode/seed"] % 2)[-12:].all()

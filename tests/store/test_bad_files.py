@@ -60,7 +60,7 @@ def disorder(file):
         (lambda f: f.attrs.modify("N_TRANSITIONS", 8), "has 7 rows, not 8"),
         (lambda f: f.attrs.modify("N_GAMES", 10**12), "the limit is"),
         (lambda f: f.attrs.modify("STATE_SHAPE", [9, 8, 3]), "states have shape"),
-        (lambda f: f.attrs.modify("FORMAT_VERSION", 3), "upgrade worldmodels"),
+        (lambda f: f.attrs.modify("FORMAT_VERSION", 4), "upgrade worldmodels"),
         (lambda f: f.attrs.create("N_GAMES", "two"), "wrong type"),
         (lambda f: f.pop("rewards"), "no dataset 'rewards'"),
     ],

@@ -84,3 +84,14 @@ def test_terminal_prob_is_the_chance_of_ending_at_the_end(tmp_path, chance):
     with HDF5DataGenerator(path, 50, sequence_len=8, terminal_prob=chance) as generator:
         ends = np.concatenate([batch.terminated[:, -1] for batch in generator.epoch(0, 40)])
     assert ends.mean() == pytest.approx(chance, abs=0.03 if chance == 0.25 else 0)
+
+
+def test_a_files_split_outlives_the_growth_of_another():
+    def held_out(*sizes):
+        files = [range(size) for size in sizes]
+        return batches.choose_episodes(files, "validation").tolist()
+
+    assert held_out(23) == [[0, 1], [0, 11], [0, 21]]
+    assert held_out(20, 15) == [[0, 1], [0, 11], [1, 0], [1, 10]]
+    assert held_out(23, 15) == [[0, 1], [0, 11], [0, 21], [1, 0], [1, 10]]
+    assert held_out(1, 0, 1) == [[2, 0]]

@@ -24,11 +24,11 @@ def write(path, *batches):
 
 def test_episodes_with_and_without_columns_share_a_file():
     write("a.h5", [PLAIN])
-    assert worldmodels.info("a.h5")["format_version"] == 1
+    assert "replay" not in worldmodels.info("a.h5")
     write("a.h5", [PLAIN, SEARCHED], [PLAIN])
     write("a.h5", [PLAIN], [SEARCHED])
     with Recording("a.h5") as file:
-        assert file.version == 2
+        file.check_finite()
         episodes = [file.episode(index) for index in range(6)]
     assert [e.label("agent") for e in episodes] == [-1, -1, 4, -1, -1, 4]
     for episode in episodes:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class Play:
     # Batches never depend on the number of workers, so neither does the rounding.
     batch: int = 8
     registration: Any = None
+    hashed_options: bool = True  # or else the options take turns, as in older recordings
+    scratch: Path | None = None  # a folder for long episodes' states, for a writer to read
 
     def with_noise(self, scale: float) -> "Play":
         """The same scale in every episode. An episode's seed decides its noise."""
@@ -124,6 +127,8 @@ def play_here(
             stall_limit=job.stall_limit,
             step_limit=job.step_limit,
             reset_options=job.reset_options,
+            hashed_options=job.hashed_options,
+            scratch=job.scratch,
             on_step=shoot if job.film else None,
         )
         if job.keep_states and hasattr(policy, "annotate"):

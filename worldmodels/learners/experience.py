@@ -18,6 +18,7 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.learners.checks import check_episode, check_recording, read_episode
 from worldmodels.progress import bar, log
 from worldmodels.runs.folder import RunFolder
+from worldmodels.store.finite import refuse_non_finite
 from worldmodels.store.pipe import PipeReader
 from worldmodels.store.recording import Recording, open_all
 from worldmodels.store.writer import EpisodeWriter, cast, settle
@@ -58,6 +59,7 @@ class Experience:
             self._backlog = deque(range(len(self.writer)))
             if self._backlog:
                 self._file = stack.enter_context(Recording(self._run.rollouts))
+                self._file.check_finite()
             if pipe is not None:
                 self._pipe = PipeReader(pipe)
                 log.info(f"Taking episodes from {pipe}")
@@ -121,6 +123,7 @@ class Experience:
         config = self._run.config
         request = collecting(config, self._general, agent, exploring=True)
         request = replace(request, seeds=self._seeds(count), batch=config.learning.episodes_per_job)
+        request = replace(request, hashed_options=self.writer.hashed_options)
         return self._accept(
             [e for batch in play(self._run.compute.workers, request) for e in batch]
         )
@@ -141,6 +144,7 @@ class Experience:
 
         for episode in episodes:
             try:
+                refuse_non_finite(episode, f"The one with seed {episode.seed}")
                 check_episode(episode, self.task, self._action_set, self._general.levels)
                 final = None if episode.final_state is None else typed(episode.final_state)
                 actions = self.task.action_space.typed(episode.actions)
@@ -154,6 +158,9 @@ class Experience:
 
     def _accept(self, episodes: list[Episode]) -> list[Episode]:
         """Count new episodes, and hold them for the next `save`."""
+        # Refused now, a bad episode cannot take those that wait with it.
+        for ahead, episode in enumerate(episodes, len(self._unsaved)):
+            self.writer.conform(episode, ahead)
         self._unsaved += episodes
         if sum(episode.states.nbytes for episode in self._unsaved) > PART_BYTES:
             self.save()
@@ -163,7 +170,7 @@ class Experience:
         """A seed sets the level. Each goes to the level that will have had the least play."""
         levels, expected, seeds = self._general.levels, self._level_frames.copy(), []
         pool, stream = seeding.TRAINING_SEEDS[::levels], (self._run.seed, "learn")
-        for seed in seeding.episode_seeds(pool, self.games, count, *stream):
+        for seed in seeding.episode_seeds(pool, self.games + self.writer.dropped, count, *stream):
             level = int(expected.argmin())
             expected[level] += self._level_lengths[level]
             seeds.append(seed + (level - seed) % levels)
@@ -180,8 +187,12 @@ class Experience:
         return episode
 
     def save(self) -> None:
-        self.writer.add(self._unsaved)
-        self._unsaved = []
+        held = len(self.writer)
+        try:
+            self.writer.add(self._unsaved)
+        finally:
+            # An interrupt may come once they are on disk, and closing saves what is left.
+            del self._unsaved[: len(self.writer) - held]
 
     def __enter__(self) -> Self:
         return self

@@ -17,6 +17,7 @@ from worldmodels.replay.ledger import Ledger
 from worldmodels.replay.ring import Held, Ring, RingSpec
 from worldmodels.replay.samples import Transitions, Unrolls
 from worldmodels.store import layout
+from worldmodels.store.finite import refuse_non_finite
 from worldmodels.store.recording import PathLike, Recording, open_all
 from worldmodels.store.rewriting import write_snapshot
 from worldmodels.store.writer import cast, settle
@@ -84,8 +85,6 @@ class ReplayBuffer:
                 "An episode needs a state, an action and a reward for each of 1 or more steps, not "
                 f"the shapes {states.shape}, {actions.shape} and {rewards.shape}."
             )
-        if not np.isfinite(rewards).all():
-            raise WorldModelsError("An episode has inf or NaN in its rewards.")
         if not 0 <= episode.label("level") < self._levels and self._levels > 1:
             raise WorldModelsError(
                 f"An episode is of level {episode.label('level')}, but the levels are 0 to "
@@ -102,7 +101,9 @@ class ReplayBuffer:
         rings = self._rings or [Ring(self._size, episode, self._rules) for _ in range(self._levels)]
         level = episode.label("level") % self._levels
         episode = _fitted(episode, rings, sum(view.nbytes for view in self._views))
-        self._rings, ring = rings, rings[level]
+        refuse_non_finite(episode, f"Episode {self._ledger.games} for the buffer", self._views)
+        self._rings = rings
+        ring = rings[level]
         before = ring.evicted_steps, ring.evicted_draws
         ring.add(episode, self._added)
         self._added += 1
@@ -244,7 +245,7 @@ class ReplayBuffer:
                 self.add(file.episode(index))
 
     def _check_views(self, file: Recording) -> None:
-        theirs = tuple(map(View.model_validate, file.header.env.get("views", ())))
+        theirs = file.header.views
         if theirs != self._views and (self._views or self._rings):
             raise WorldModelsError(f"{file.path} has the views {theirs}, not {self._views}.")
         self._views, self._env["views"] = theirs, [view.model_dump() for view in theirs]

@@ -95,16 +95,22 @@ def _write(
 ) -> None:
     if not len(source):
         raise WorldModelsError(f"convert needs at least 1 episode, and {source.path} has none.")
-    source.check_finite()
     output = output.resolve() if output.is_symlink() else output
-    meta = {"env": source.header.env, "vae": vae, "recording": relative(source.path, output.parent)}
+    meta: dict[str, Any] = {
+        "env": source.header.env,
+        "vae": vae,
+        "recording": relative(source.path, output.parent),
+    }
+    meta["recording_dropped"] = source.header.dropped
     # The work for a new V builds up in a folder of its own, where it can be resumed.
     staging = output.with_name(f".{output.name}.next")
     with locked(output.with_name(f".{output.name}.convert.lock"), output):
-        target = output if _current_vae(output, source) == vae else staging / f"{vae}.h5"
+        name = f"{vae}-{source.header.dropped}.h5" if source.header.dropped else f"{vae}.h5"
+        target = output if _current_vae(output, source) == vae else staging / name
         with EpisodeWriter(target, meta | extra, latent=True) as writer:
             if writer.sources != source.digests[: len(writer)].tolist():
                 raise WorldModelsError(f"{target} was begun from another recording. Remove it.")
+            source.check_finite(len(writer))
             done = workers.map(_encode_each, encoder, _jobs(source, len(writer)))
             _write_rest(source, writer, (batch for batches in done for batch in batches))
         if target != output:
@@ -115,15 +121,21 @@ def _write(
 
 
 def _current_vae(output: Path, source: Recording) -> str | None:
-    """Which V made the output. Anything but this recording's own latents is refused."""
+    """Which V made the output. None, if episodes have been dropped since. Anything but this
+    recording's own latents is refused."""
     if not parts.pending(output) and (not output.exists() or output.stat().st_size == 0):
         return None
-    if not output.exists():
-        settle(output)
+    settle(output)
     with Recording(output) as held:
         if not held.header.latent:
             problem = "a recording of frames"
         elif not np.array_equal(held.columns["source"], source.digests[: len(held)]):
+            meta = held.header.meta
+            dropped = held.header.dropped or source.header.dropped > meta.get(
+                "recording_dropped", 0
+            )
+            if dropped and meta.get("recording") == relative(source.path, output.parent):
+                return None
             problem = f"latents of another recording than {source.path}"
         else:
             return held.header.meta.get("vae")

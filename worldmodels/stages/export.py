@@ -7,7 +7,7 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.models.keras_bridge import keras_models
 from worldmodels.progress import bar, log
 from worldmodels.store import minari
-from worldmodels.store.atomic import write_bytes
+from worldmodels.store.atomic import locked, write_bytes
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import settle
 from worldmodels.weights import Weights
@@ -27,8 +27,9 @@ def to_minari(source: Path, folder: Path) -> Path:
 
 
 def to_keras(vae: Weights, folder: Path) -> Path:
-    with TemporaryDirectory() as scratch:
-        for name, model in keras_models(vae).items():
+    models = keras_models(vae)
+    with locked(folder / ".export.lock", folder), TemporaryDirectory() as scratch:
+        for name, model in models.items():
             model.save(path := Path(scratch, f"{name}.keras"))
             write_bytes(folder / path.name, path.read_bytes())
     return folder

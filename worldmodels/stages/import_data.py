@@ -14,15 +14,25 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.progress import bar, log
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store import minari, npz
+from worldmodels.store.finite import refuse_non_finite
 from worldmodels.store.writer import EpisodeWriter
 from worldmodels.task import ActionSpace, Task, is_image
 
 PART_BYTES = 16 << 20
 
 
-def import_data(run: RunFolder, source: Path, output: Path | None, preprocess: bool) -> Path:
-    """Episodes that the recording already holds are passed over, so repeating resumes."""
-    general, settings, output = run.config.general, run.config.recording, output or run.rollouts
+def import_data(
+    run: RunFolder, source: Path, output: Path | None, preprocess: bool, chosen_game: bool = False
+) -> Path:
+    """Episodes that the recording already holds are passed over, so repeating resumes.
+
+    `chosen_game` says that the user named the config, so that its game is not just the default."""
+    general = run.config.general
+    settings = run.config.recording
+    # A game's own frame filter would spoil any other game's frames.
+    game = general.game_name if chosen_game or output is None else ""
+    output = output or run.rollouts
+    names: Iterable[object]
     env: dict[str, Any] = {}
     episodes: Iterable[Episode]
     if (folder := minari.find(source)) is not None:
@@ -30,8 +40,12 @@ def import_data(run: RunFolder, source: Path, output: Path | None, preprocess: b
         count, env["action_space"] = reader.count, reader.action_space.model_dump(mode="json")
         if isinstance(reader.env_id, str):
             env["env_id"] = reader.env_id
+            same_game = reader.env_id.rsplit("-v")[0] == general.game_name.rsplit("-v")[0]
+            game = general.game_name if same_game else reader.env_id
+        names = (f"Episode {index} of {source}" for index in range(count))
     elif files := npz.episode_files(source):
         episodes, count = map(npz.read_episode, files), len(files)
+        names = files
     else:
         problem = (
             "holds no Minari dataset and no .npz files" if source.exists() else "does not exist"
@@ -56,15 +70,19 @@ def import_data(run: RunFolder, source: Path, output: Path | None, preprocess: b
         held, before = set(writer.sources), len(writer)
         waiting: list[Episode] = []
         seen: Counter[int] = Counter()
-        for episode in episodes:
+        for name, episode in zip(names, episodes, strict=True):
             progress.update()
+            # Before resizing, which would turn a NaN into a colour.
+            refuse_non_finite(episode, str(name))
             if not seen and preprocess and general.crop_range and _is_fitted(run, episode):
                 log.warning("These frames have state_shape already, so they count as cropped.")
             content = digest([episode.states], episode.actions, episode.rewards)
             seen[content] += 1  # a source may hold the same episode twice
             mark = digest([np.array([content, seen[content]])])
             if len(episode) and mark not in held:
-                waiting.append(replace(_fit(run, episode) if preprocess else episode, source=mark))
+                waiting.append(
+                    replace(_fit(run, game, episode) if preprocess else episode, source=mark)
+                )
             if len(waiting) == 256 or sum(e.states.nbytes for e in waiting) > PART_BYTES:
                 writer.add(waiting)
                 waiting = []
@@ -80,13 +98,13 @@ def _is_fitted(run: RunFolder, episode: Episode) -> bool:
     return states.shape[1:] == run.config.general.state_shape and states.dtype == np.uint8
 
 
-def _fit(run: RunFolder, episode: Episode) -> Episode:
+def _fit(run: RunFolder, game: str, episode: Episode) -> Episode:
     """Crop and resize as recording would, unless that has been done."""
     general = run.config.general
     if _is_fitted(run, episode):
         return episode
     task = Task(
-        env_id=general.game_name,
+        env_id=game,
         action_space=ActionSpace.spanning(np.zeros(1), np.zeros(1)),
         state_shape=general.state_shape,
         crop_range=general.crop_range,

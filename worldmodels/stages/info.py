@@ -8,15 +8,22 @@ import numpy as np
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.replay.ledger import Ledger
-from worldmodels.store import layout, parts
-from worldmodels.store.recording import CONSTANT_WARNING, PathLike, Recording, is_constant
+from worldmodels.store import parts
+from worldmodels.store.recording import (
+    CONSTANT_WARNING,
+    DAMAGED,
+    PathLike,
+    Recording,
+    describe_flaw,
+    is_constant,
+)
 
 
 def info(path: PathLike) -> dict[str, Any]:
     """What a file holds, counting what an interrupted command saved. Reads all, changes nothing."""
     path = Path(path).expanduser()
     described = describe(path)
-    if described["format_version"] < layout.COLUMNS_VERSION:
+    if not any(map(_is_for_replay, parts.pieces(path))):
         return described
     ledger, lengths, scores = Ledger(), [], []
     for piece in parts.pieces(path):
@@ -40,18 +47,21 @@ def describe(path: Path) -> dict[str, Any]:
     returns: list[float] = []
     warnings: list[str] = []
     constant = True
-    for piece in reversed(pieces):
+    for piece in pieces:
         with Recording(piece) as file:
-            _verify(file)
-            try:
-                file.check_finite()
-            except WorldModelsError as problem:
-                warnings.append(str(problem))
+            for index in range(len(file)):
+                number = len(lengths) + index
+                if file.is_damaged(index):
+                    raise WorldModelsError(describe_flaw(path, number, DAMAGED))
+                if not warnings and (problem := file.non_finite(index)) is not None:
+                    warnings.append(describe_flaw(path, number, problem))
             lengths += file.lengths.tolist()
             endings += file.columns["ending"].tolist()
             returns += [file.episode(index, np.empty(0)).score for index in range(len(file))]
             constant = constant and is_constant(file)
-            header, version = file.header, file.version
+            if piece == pieces[0]:
+                header = file.header
+                version = file.version
     if constant and sum(lengths) > 1:
         warnings.append(CONSTANT_WARNING.format(path))
     if pieces != [path]:
@@ -77,10 +87,6 @@ def describe(path: Path) -> dict[str, Any]:
     }
 
 
-def _verify(file: Recording) -> None:
-    for index in range(len(file)):
-        found = file.compute_digest(index)
-        if file.version and found != file.digests[index]:
-            raise WorldModelsError(
-                f"{file.path}: episode {index} is not what was recorded. It was edited or damaged."
-            )
+def _is_for_replay(path: Path) -> bool:
+    with Recording(path) as file:
+        return bool(file.optional or file.header.views) or file.counters is not None

@@ -47,13 +47,17 @@ def record(
         if starts_round:
             run.round, run.evolved = round_, False
             run.save()
-        if fill_round:
-            done = min(writer.rounds.count(round_), wanted)
-        else:
-            done = len(writer) - writer.plan(wanted)
+        done = min(writer.rounds.count(round_), wanted) if fill_round else writer.plan(wanted)
         # By the episode's place in the file, so that adding to a file never repeats one.
-        seeds = seeding.episode_seeds(seeding.TRAINING_SEEDS, len(writer), wanted - done, run.seed)
-        request = replace(collecting(run.config, general, player), seeds=seeds, fast=fast)
+        first = writer.ever_added
+        request = replace(
+            collecting(run.config, general, player),
+            seeds=seeding.episode_seeds(seeding.TRAINING_SEEDS, first, wanted - done, run.seed),
+            fast=fast,
+            hashed_options=writer.hashed_options,
+            # A cluster's workers may not share this disk.
+            scratch=None if run.compute.workers.remote else writer.scratch,
+        )
         with bar("record", wanted, "episodes", done) as progress:
             waiting: list[Episode] = []
             for batch in play(run.compute.workers, request):

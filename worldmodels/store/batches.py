@@ -232,7 +232,13 @@ def choose_episodes(
     pairs = pairs.reshape(-1, 2)
     if split == "all":
         return pairs
-    position = np.arange(len(pairs))
-    quota = np.ceil((position * validation_fraction).round(9))
-    held_out = np.diff(quota, prepend=0) > 0
+    # Each file counts by itself, so that its split outlives the growth of the others. Each starts
+    # one place further on, so that files of a single episode fall on both sides.
+    _, file_rank = np.unique(pairs[:, 0], return_inverse=True)
+    position = pairs[:, 1] + file_rank
+
+    def quota(episodes: np.ndarray) -> np.ndarray:
+        return np.ceil((episodes * validation_fraction).round(9))
+
+    held_out = quota(position) > quota(position - 1)
     return pairs[held_out == (split == "validation")]

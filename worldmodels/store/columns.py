@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from worldmodels.episode import EPISODE_BLANKS, STEP_BLANKS, Episode
+from worldmodels.episode import EPISODE_BLANKS, STEP_BLANKS, Episode, digest
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import layout
 
@@ -46,6 +46,19 @@ def gather(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
     return found
 
 
+def checksum(episode: Episode) -> int:
+    """Of what the episode's digest leaves out: its final state and its optional columns.
+
+    Blank columns do not count, since a file gives them to an episode when another brings them."""
+    arrays = [] if episode.final_state is None else [episode.final_state]
+    blanks = STEP_BLANKS | EPISODE_BLANKS
+    for name, given in sorted({**episode.per_step, **episode.per_episode}.items()):
+        values = np.asarray(given).astype(blanks[name].dtype)
+        if values.tobytes() != blanks[name].tobytes() * values.size:
+            arrays += [np.frombuffer(name.encode(), np.uint8), values]
+    return digest(arrays)
+
+
 def write(file: h5py.File, columns: Mapping[str, Any], first_step: int, first_episode: int) -> None:
     """Write arrays or datasets at these rows, then pad every optional column to the file's size."""
     counts = {"per_step": file.attrs["N_TRANSITIONS"], "per_episode": file.attrs["N_GAMES"]}
@@ -54,11 +67,12 @@ def write(file: h5py.File, columns: Mapping[str, Any], first_step: int, first_ep
             row, dtype = rows.shape[1:], _BLANKS[path].dtype
             storage = {"chunks": (256, *row), "compression": "lzf", "fletcher32": True}
             file.create_dataset(path, (0, *row), dtype, maxshape=(None, *row), **storage)
-            file.attrs.modify("FORMAT_VERSION", layout.FORMAT_VERSION)
-    if file.attrs["FORMAT_VERSION"] < layout.COLUMNS_VERSION:
-        return
-    for path in filter(file.__contains__, _BLANKS):
-        dataset, group = file[path], path.split("/")[0]
+            version = max(file.attrs["FORMAT_VERSION"], layout.COLUMNS_VERSION)
+            file.attrs.modify("FORMAT_VERSION", version)
+    held = {f"{group}/{name}" for group in counts for name in file.get(group, ())}
+    for path in sorted(held & _BLANKS.keys()):
+        dataset = file[path]
+        group = path.split("/")[0]
         size = len(dataset)
         dataset.resize(counts[group], axis=0)
         dataset[size:] = _BLANKS[path].item()

@@ -15,12 +15,15 @@ from typing import Any
 import h5py
 import numpy as np
 
+from worldmodels.episode import digest
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionSpace
+from worldmodels.views import View
 
-# A classic file has no version, and counts as 0. A file gets the lowest version that can hold it.
-FORMAT_VERSION = COLUMNS_VERSION = 2
-EPISODE_COLUMNS = ("seed", "ending", "round", "digest", "source", "has_final")
+# A classic file has no version, and counts as 0.
+COLUMNS_VERSION = 2
+CHECKSUM_VERSION = 3
+FORMAT_VERSION = 3
 FINAL_STATES = "per_episode/final_state"
 
 MAX_TRANSITIONS = 100_000_000
@@ -30,6 +33,7 @@ MAX_STATE_BYTES = 16 << 20
 MAX_CHUNK_BYTES = 256 << 20
 MAX_IMPORT_BYTES = 512 << 20  # of one array of an episode in another format
 MAX_ACTION_DIM = 4096
+MAX_CHOICES = 65_536
 MAX_METADATA_BYTES = 60_000
 _SYMPTOMS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, AttributeError)
 _BUILT_IN_FILTERS = {
@@ -69,6 +73,14 @@ def open_unlocked(path: Path, **options: Any) -> h5py.File:
     return h5py.File(path, "r", **options)
 
 
+def bound_index_cache(file: h5py.File) -> None:
+    """HDF5 lets its cache of the chunk index grow with the file, to hundreds of megabytes."""
+    settings = file.id.get_mdc_config()
+    settings.set_initial_size = True
+    settings.initial_size = settings.min_size = settings.max_size = 1 << 20
+    file.id.set_mdc_config(settings)
+
+
 @dataclass(frozen=True)
 class Header:
     state_shape: tuple[int, ...]
@@ -92,6 +104,21 @@ class Header:
     def action_space(self) -> ActionSpace | None:
         space = self.env.get("action_space")
         return None if space is None else ActionSpace.model_validate(space)
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """Those that a state packs. A latent file names its recording's, but holds none."""
+        return () if self.latent else tuple(map(View.model_validate, self.env.get("views", ())))
+
+    @property
+    def dropped(self) -> int:
+        """How many episodes have been taken out of the file."""
+        return int(self.meta.get("dropped", 0))
+
+
+def episode_columns(version: int) -> tuple[str, ...]:
+    names = ("seed", "ending", "round", "digest", "source", "has_final")
+    return (*names, "checksum") if version >= CHECKSUM_VERSION else names
 
 
 def usual_chunk(state_bytes: int) -> int:
@@ -119,12 +146,12 @@ def create(file: h5py.File, header: Header) -> None:
     column("episodes", (), np.int64, 256)
     file["episodes"].resize(1, axis=0)
     file["episodes"][0] = 0
-    for name in EPISODE_COLUMNS:
+    for name in episode_columns(FORMAT_VERSION):
         column(f"per_episode/{name}", (), np.int64, 256)
     column(FINAL_STATES, header.state_shape, header.state_dtype, 1)
     file.create_group("per_step")
     file.attrs.update(
-        FORMAT_VERSION=COLUMNS_VERSION if header.env.get("views") else 1,
+        FORMAT_VERSION=FORMAT_VERSION,
         N_TRANSITIONS=0,
         N_GAMES=0,
         CHUNK_SIZE=header.chunk_size,
@@ -134,6 +161,31 @@ def create(file: h5py.File, header: Header) -> None:
     )
     if header.latent:
         file.attrs["LATENT_DIM"] = header.state_shape[1]
+
+
+def seal(file: h5py.File) -> None:
+    """The last step of writing. A file of an earlier version stays as it is."""
+    if file.attrs["FORMAT_VERSION"] >= CHECKSUM_VERSION:
+        file.attrs["CHECKSUM"] = _checksum(file)
+
+
+def check_seal(file: h5py.File) -> None:
+    """Only once the datasets have been checked, since it reads them."""
+    if _count(file, "CHECKSUM", 2**63) != _checksum(file):
+        raise LayoutError(
+            "is damaged or was edited: its metadata and its list of episodes do not match their "
+            "checksum. Put back a copy"
+        )
+
+
+def _checksum(file: h5py.File) -> int:
+    """Of all that describes the episodes. That includes the hashes of their contents."""
+    games = _count(file, "N_GAMES", MAX_EPISODES)
+    states = file["states"]
+    types = f"{states.shape[1:]} {states.dtype.str} {file['actions'].dtype.str}"
+    text = bytes(file.attrs["METADATA"]) + types.encode()
+    labels = (file[f"per_episode/{name}"][:games] for name in episode_columns(CHECKSUM_VERSION))
+    return digest(labels, file["episodes"][: games + 1], np.frombuffer(text, np.uint8))
 
 
 def read_header(file: h5py.File) -> tuple[int, Header, np.ndarray]:
@@ -169,6 +221,8 @@ def read_header(file: h5py.File) -> tuple[int, Header, np.ndarray]:
     header = Header(shape, states.dtype, action_dim, actions.dtype, chunk_size, latent, meta)
     if (space := header.action_space) is not None and space.dim != action_dim:
         raise LayoutError("is inconsistent: its action space does not fit ACTION_DIM")
+    if header.views and shape != (sum(view.nbytes for view in header.views),):
+        raise LayoutError("is inconsistent: its views do not fit its states")
     return version, header, bounds
 
 

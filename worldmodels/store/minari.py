@@ -20,12 +20,13 @@ from PIL import Image
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import layout
-from worldmodels.store.atomic import replacing, write_bytes, writing
+from worldmodels.store.atomic import locked, replacing, write_bytes, writing
 from worldmodels.store.hdf5_output import hdf5_output
+from worldmodels.store.interrupts import raise_deferred
 from worldmodels.store.recording import Recording
 from worldmodels.task import ActionSpace, is_image
 
-VERSION = "0.5.0"
+VERSION = "0.5.4"  # earlier ones take every image for a JPEG, and must refuse our files
 _DATA, _METADATA = "main_data.hdf5", "metadata.json"
 
 
@@ -163,17 +164,41 @@ def _box(dtype: str, low: np.ndarray, high: np.ndarray) -> dict[str, Any]:
 
 def write(recording: Recording, folder: Path, on_episode: Callable[[], object]) -> None:
     """Losslessly. The dataset appears under its name only once it is whole."""
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise WorldModelsError(f"{folder} exists already. It is unchanged; choose another path.")
-    folder, root = folder.resolve(), datasets_root().resolve()
+    folder = folder.resolve()
+    with locked(folder.with_name(f".{folder.name}.lock"), folder), writing(folder):
+        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+            raise WorldModelsError(
+                f"{folder} exists already. It is unchanged; choose another path."
+            )
+        recording.check_finite()
+        space = recording.action_space()
+        meta = _describe(recording, space, folder)
+        staging = folder.with_name(f".{folder.name}.tmp")
+        try:
+            with replacing(staging / "data" / _DATA) as data, hdf5_output(data) as file:
+                for index in range(len(recording)):
+                    raise_deferred()
+                    _write_episode(file, index, recording.episode(index), space)
+                    on_episode()
+            meta["dataset_size"] = round((staging / "data" / _DATA).stat().st_size / 1e6, 1)
+            write_bytes(staging / "data" / _METADATA, json.dumps(meta).encode())
+            if folder.exists():
+                folder.rmdir()  # Windows renames nothing onto a folder, even an empty one
+            staging.replace(folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _describe(recording: Recording, space: ActionSpace, folder: Path) -> dict[str, Any]:
+    root = datasets_root().resolve()
     name = folder.relative_to(root).as_posix() if root in folder.parents else folder.name
     name = re.sub(r"[^-\w/]", "_", name)
-    header, space = recording.header, recording.action_space()
+    header = recording.header
     dtype = header.state_dtype
     limits = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
     limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else limits
     states = _box(str(dtype), *(np.full(header.state_shape, limit) for limit in limits))
-    meta = {
+    return {
         "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
         "minari_version": VERSION,
         "data_format": "hdf5",
@@ -183,18 +208,6 @@ def write(recording: Recording, folder: Path, on_episode: Callable[[], object]) 
         "observation_space": json.dumps(states),
         "action_space": json.dumps(_describe_actions(space)),
     }
-    staging = folder.with_name(f".{folder.name}.tmp")
-    with writing(folder):
-        try:
-            with replacing(staging / "data" / _DATA) as data, hdf5_output(data) as file:
-                for index in range(len(recording)):
-                    _write_episode(file, index, recording.episode(index), space)
-                    on_episode()
-            meta["dataset_size"] = round((staging / "data" / _DATA).stat().st_size / 1e6, 1)
-            write_bytes(staging / "data" / _METADATA, json.dumps(meta).encode())
-            staging.replace(folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _write_episode(file: h5py.File, index: int, episode: Episode, space: ActionSpace) -> None:

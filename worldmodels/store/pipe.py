@@ -4,6 +4,7 @@ import os
 import queue
 import select
 import stat
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -13,11 +14,13 @@ from typing import Self
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
+from worldmodels.store.atomic import writing
 from worldmodels.store.wire import Decoder, Goodbye, encode
 
 POLL_SECONDS = 0.05
 LAST_CALL_SECONDS = 2.0  # for a frame that is on its way when the reader closes
 WAITING_BYTES = 64 << 20  # with more than this unread, producers are made to wait
+CAN_LOCK_PIPES = sys.platform == "linux"  # macOS refuses
 
 
 def _make(path: Path) -> None:
@@ -32,15 +35,23 @@ def _make(path: Path) -> None:
         raise WorldModelsError(f"Cannot make the pipe {path}: {error.strerror}.") from error
 
 
+def _open_lock(path: Path, pipe: int) -> int:
+    """The descriptor of what producers lock to take turns: the pipe, or a file beside it."""
+    if CAN_LOCK_PIPES:
+        return os.dup(pipe)
+    beside = Path(f"{path.resolve()}.lock")
+    with writing(beside):
+        return os.open(beside, os.O_RDWR | os.O_CREAT, 0o600)
+
+
 def _lock(descriptor: int, how: str) -> bool:
-    """Producers take turns by an advisory lock, where the system has one for pipes."""
     import fcntl
 
     flags = {"wait": fcntl.LOCK_EX, "try": fcntl.LOCK_EX | fcntl.LOCK_NB, "release": fcntl.LOCK_UN}
     try:
         fcntl.flock(descriptor, flags[how])
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
+    except BlockingIOError:
+        return False
     return True
 
 
@@ -48,19 +59,21 @@ class PipeWriter:
     def __init__(self, path: Path) -> None:
         _make(path)
         log.info(f"Waiting for a reader of {path}")
-        self._path, self._descriptor, self.sent = path, os.open(path, os.O_WRONLY), 0
+        self._descriptor = os.open(path, os.O_WRONLY)
+        self._turn = _open_lock(path, self._descriptor)
+        self.sent = 0
 
     def send(self, episode: Episode | Goodbye) -> bool:
         """False if the reader has gone."""
         rest = memoryview(encode(episode))
-        _lock(self._descriptor, "wait")
+        _lock(self._turn, "wait")
         try:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
         except BrokenPipeError:
             return False
         finally:
-            _lock(self._descriptor, "release")
+            _lock(self._turn, "release")
         self.sent += isinstance(episode, Episode)
         return True
 
@@ -71,6 +84,7 @@ class PipeWriter:
         if kind is None:
             self.send(Goodbye())
         os.close(self._descriptor)
+        os.close(self._turn)
 
 
 class PipeReader:
@@ -79,6 +93,7 @@ class PipeReader:
     def __init__(self, path: Path) -> None:
         _make(path)
         self.path, self._descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._turn = _open_lock(path, self._descriptor)
         self._episodes: queue.SimpleQueue[Episode] = queue.SimpleQueue()
         self._decoder, self._closing = Decoder(), threading.Event()
         self._read = self._taken = 0  # bytes of states
@@ -100,11 +115,12 @@ class PipeReader:
         self._closing.set()
         self._thread.join()
         deadline = time.monotonic() + LAST_CALL_SECONDS
-        while not _lock(self._descriptor, "try") and time.monotonic() < deadline:
+        while not _lock(self._turn, "try") and time.monotonic() < deadline:
             self._read_once(0.001)
         while self._read_once(0) and time.monotonic() < deadline + LAST_CALL_SECONDS:
             pass
         os.close(self._descriptor)
+        os.close(self._turn)
         self._feed(b"", ended=True)
         return self.take(self._episodes.qsize())
 

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,10 +14,12 @@ import numpy as np
 from worldmodels.episode import Ending, Episode, digest
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import columns, layout
+from worldmodels.store.finite import non_finite
+from worldmodels.store.rows import LazyRows, spans
 from worldmodels.task import ActionSpace
 
-SLAB_BYTES = 4 << 20
 PathLike = str | os.PathLike[str]
+DAMAGED = "is not what was recorded: it was edited or damaged"
 
 
 class Recording:
@@ -39,7 +41,7 @@ class Recording:
                 raise
 
     def _open(self) -> None:
-        bound_index_cache(self.file)
+        layout.bound_index_cache(self.file)
         self.version, self.header, self.bounds = layout.read_header(self.file)
         self.lengths = np.diff(self.bounds)
         self._states, self._actions, self._rewards = (
@@ -52,12 +54,14 @@ class Recording:
         if self.version:
             self.columns = {
                 name: layout.dataset(self.file, f"per_episode/{name}", count, integers=True)[:count]
-                for name in layout.EPISODE_COLUMNS
+                for name in layout.episode_columns(self.version)
             }
             self._finals = layout.dataset(self.file, layout.FINAL_STATES, count)
             known_endings = np.isin(self.columns["ending"], list(Ending)).all()
             if self._finals.shape[1:] != self.header.state_shape or not known_endings:
                 raise layout.LayoutError("is inconsistent: its per-episode columns do not fit")
+            if self.version >= layout.CHECKSUM_VERSION:
+                layout.check_seal(self.file)
         else:
             defaults = {"seed": -1, "round": -1, "ending": 0, "source": 0, "has_final": 0}
             self.columns = {name: np.full(count, value) for name, value in defaults.items()}
@@ -77,8 +81,7 @@ class Recording:
 
     def slabs(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Split a range of rows into pieces that are small enough to hold."""
-        rows = max(1, min(SLAB_BYTES // self.header.state_bytes, 4096))
-        return ((first, min(first + rows, stop)) for first in range(start, stop, rows))
+        return spans(start, stop, self.header.state_bytes)
 
     def states(self, start: int, stop: int) -> np.ndarray:
         with layout.reading(self.path):
@@ -113,6 +116,46 @@ class Recording:
             per_episode={name: values[index].item() for name, values in self.per_episode.items()},
         )
 
+    def rows_of(self, episodes: range) -> dict[str, LazyRows]:
+        """These episodes' share of each large dataset, by its path."""
+        steps = self._steps_of(episodes)
+        header = self.header
+        found = {
+            "states": _lazy(self.states, steps, header.state_shape, header.state_dtype),
+            "actions": _lazy(self.actions, steps, (header.action_dim,), header.action_dtype),
+            "rewards": _lazy(self.rewards, steps, (), np.dtype(np.float64)),
+            layout.FINAL_STATES: _lazy(
+                self._final_states, episodes, header.state_shape, header.state_dtype
+            ),
+        }
+        for path, dataset in self.optional.items():
+            rows = steps if path.startswith("per_step/") else episodes
+            read = partial(self._read, dataset)
+            found[path] = _lazy(read, rows, dataset.shape[1:], dataset.dtype)
+        return found
+
+    def chunks(self, name: str, episodes: range) -> Iterator[tuple[int, bytes]]:
+        """The filter mask and the stored bytes of each row, where a chunk is one row."""
+        rows = episodes if name.startswith("per_episode/") else self._steps_of(episodes)
+        dataset = self.file[name].id
+        origin = (0,) * (dataset.rank - 1)
+        for slab in self.slabs(rows.start, rows.stop):
+            with layout.reading(self.path):
+                read = [dataset.read_direct_chunk((row, *origin)) for row in range(*slab)]
+            yield from read
+
+    def _steps_of(self, episodes: range) -> range:
+        return range(int(self.bounds[episodes.start]), int(self.bounds[episodes.stop]))
+
+    def _final_states(self, start: int, stop: int) -> np.ndarray:
+        if self.version:
+            return self._read(self._finals, start, stop)
+        return np.zeros((stop - start, *self.header.state_shape), self.header.state_dtype)
+
+    def _read(self, dataset: h5py.Dataset, start: int, stop: int) -> np.ndarray:
+        with layout.reading(self.path):
+            return dataset[start:stop]
+
     def per_step(self, start: int, stop: int) -> dict[str, np.ndarray]:
         with layout.reading(self.path):
             return {name: rows[start:stop] for name, rows in self._optional_in("per_step/")}
@@ -134,7 +177,10 @@ class Recording:
             size = int(self.file.attrs["COUNTERS_BYTES"])
             if size > layout.MAX_STATE_BYTES:
                 raise layout.LayoutError("has counters past the limit of 16 MiB")
-            return dict(json.loads(layout.dataset(self.file, "counters", size)[:size].tobytes()))
+            text = layout.dataset(self.file, "counters", size)[:size]
+            if self.file.attrs.get("COUNTERS_CHECKSUM", digest([text])) != digest([text]):
+                raise layout.LayoutError("is damaged: its counters do not match their checksum")
+            return dict(json.loads(text.tobytes()))
 
     @cached_property
     def input_shape(self) -> tuple[int, ...]:
@@ -169,6 +215,9 @@ class Recording:
         states = (self.states(*slab) for slab in self.slabs(*span))
         return digest(states, self.actions(*span), self.rewards(*span))
 
+    def compute_checksum(self, index: int) -> int:
+        return columns.checksum(self.episode(index, np.empty(0)))
+
     @property
     def identity(self) -> str:
         return f"{digest([self.digests]):016x}"
@@ -181,21 +230,34 @@ class Recording:
         extremes = np.concatenate([[block.min(0), block.max(0)] for block in blocks])
         return ActionSpace.spanning(extremes.min(0), extremes.max(0))
 
-    def check_finite(self, *, states: bool = True) -> None:
-        """Name the first episode that holds an inf or a NaN."""
-        readers = {"actions": self.actions, "rewards": self.rewards}
-        if states and self.header.state_dtype.kind == "f":
-            readers["states"] = self.states
-        for start, stop in self.slabs(0, self.transitions):
-            for name, read in readers.items():
-                good = np.isfinite(read(start, stop)).reshape(stop - start, -1).all(1)
-                if not good.all():
-                    row = start + int(good.argmin())
-                    index = int(np.searchsorted(self.bounds, row, "right")) - 1
-                    raise WorldModelsError(
-                        f"{self.path}: episode {index} has inf or NaN in its {name}, at step "
-                        f"{row - self.bounds[index]} (both counted from 0)."
-                    )
+    def is_damaged(self, index: int) -> bool:
+        """Whether an episode is unreadable, or differs from such hashes as the file has."""
+        try:
+            found = {"digest": self.compute_digest(index), "checksum": self.compute_checksum(index)}
+        except WorldModelsError:
+            return True
+        return any(self.columns[name][index] != found[name] for name in found.keys() & self.columns)
+
+    def non_finite(self, index: int) -> str | None:
+        states: Any = self.rows_of(range(index, index + 1))["states"]
+        return non_finite(self.episode(index, states), self.header.views)
+
+    def flaw(self, index: int, *, hashes: bool = True) -> str | None:
+        """What is wrong with an episode, as words to follow its name."""
+        try:
+            if (problem := self.non_finite(index)) is not None:
+                return problem
+        except WorldModelsError:
+            return DAMAGED
+        return DAMAGED if hashes and self.is_damaged(index) else None
+
+    def check_finite(self, first: int = 0) -> None:
+        """Name the first episode, from `first` on, that holds an inf or a NaN or is damaged."""
+        # Earlier releases trained on files that had been edited, and those must go on working.
+        hashes = self.version >= layout.CHECKSUM_VERSION
+        for index in range(first, len(self)):
+            if (problem := self.flaw(index, hashes=hashes)) is not None:
+                raise WorldModelsError(describe_flaw(self.path, index, problem))
 
     def close(self) -> None:
         self.file.close()
@@ -207,12 +269,16 @@ class Recording:
         self.close()
 
 
-def bound_index_cache(file: h5py.File) -> None:
-    """HDF5 lets its cache of the chunk index grow with the file, to hundreds of megabytes."""
-    settings = file.id.get_mdc_config()
-    settings.set_initial_size = True
-    settings.initial_size = settings.min_size = settings.max_size = 1 << 20
-    file.id.set_mdc_config(settings)
+def describe_flaw(path: Path, index: int, problem: str) -> str:
+    return f"{path}: episode {index} {problem}. `wm drop {path}` sets such episodes aside."
+
+
+def _lazy(
+    read: Callable[[int, int], np.ndarray], rows: range, shape: tuple[int, ...], dtype: np.dtype
+) -> LazyRows:
+    return LazyRows(
+        (len(rows), *shape), dtype, lambda start, stop: read(rows.start + start, rows.start + stop)
+    )
 
 
 @contextmanager

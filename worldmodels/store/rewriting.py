@@ -1,19 +1,22 @@
-"""Files that are replaced whole: a replay buffer's snapshot, and a reanalysed recording."""
+"""Files that are replaced whole: snapshots, and recordings that lose episodes or gain columns."""
 
 import json
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from worldmodels.episode import Episode
+from worldmodels.episode import Episode, digest
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import columns, layout, parts
 from worldmodels.store.atomic import replacing
-from worldmodels.store.hdf5_output import hdf5_output
-from worldmodels.store.recording import SLAB_BYTES, Recording
+from worldmodels.store.building import Excerpt, add, building, concatenate
+from worldmodels.store.recording import DAMAGED, Recording, describe_flaw
+from worldmodels.store.rows import BLOCK_BYTES
 from worldmodels.store.writer import recording_lock
 
 
@@ -26,19 +29,20 @@ def write_snapshot(
             raise WorldModelsError(
                 f"{path} holds more than a snapshot. It is unchanged; choose another path."
             )
-        with replacing(path) as temporary, hdf5_output(temporary) as file:
-            layout.create(file, header)
+        with replacing(path) as temporary, building(temporary, header) as file:
             waiting: list[Episode] = []
             for episode in episodes:
                 waiting.append(episode)
-                if len(waiting) == 256 or sum(e.states.nbytes for e in waiting) > SLAB_BYTES:
-                    parts.add(file, header, waiting)
+                if len(waiting) == 256 or sum(e.states.nbytes for e in waiting) > BLOCK_BYTES:
+                    add(file, header, waiting)
                     waiting = []
             if waiting:
-                parts.add(file, header, waiting)
+                add(file, header, waiting)
             text = json.dumps({**counters, "episodes": int(file.attrs["N_GAMES"])}).encode()
             file["counters"] = np.frombuffer(text, np.uint8)
-            file.attrs.update(COUNTERS_BYTES=len(text), FORMAT_VERSION=layout.FORMAT_VERSION)
+            file.attrs.update(
+                COUNTERS_BYTES=len(text), COUNTERS_CHECKSUM=digest([file["counters"][:]])
+            )
 
 
 def _is_bare(path: Path) -> bool:
@@ -49,11 +53,51 @@ def _is_bare(path: Path) -> bool:
 def replace_columns(path: Path, episodes: Iterable[tuple[int, Episode]]) -> None:
     """Give numbered episodes new optional columns, in a copy that then replaces the recording.
     The caller holds the recording's lock."""
-    with Recording(path) as source, replacing(path) as temporary:
-        if source.version:
+    # The source closes first, since Windows cannot replace an open file.
+    with replacing(path) as temporary, Recording(path) as source:
+        concatenate(temporary, [Excerpt(path)])
+        with building(temporary, None) as file:
+            for index, episode in episodes:
+                # A new checksum would hide the damage.
+                if source.version >= layout.CHECKSUM_VERSION and source.is_damaged(index):
+                    raise WorldModelsError(describe_flaw(path, index, DAMAGED))
+                columns.write(file, columns.gather([episode]), source.span(index)[0], index)
+                if "checksum" in file["per_episode"]:
+                    old = source.episode(index, np.empty(0))
+                    new = replace(
+                        old,
+                        per_step={**old.per_step, **episode.per_step},
+                        per_episode={**old.per_episode, **episode.per_episode},
+                    )
+                    file["per_episode/checksum"][index] = columns.checksum(new)
+
+
+def set_aside(path: Path, episodes: Sequence[int]) -> Path:
+    """Copy episodes to a new file beside the recording. A damaged one may be unreadable, so then
+    the whole file is copied as it is."""
+    names = (path.with_name(f"{path.stem}.dropped-{number}{path.suffix}") for number in count(1))
+    aside = next(name for name in names if not name.exists())
+    with replacing(aside) as temporary, Recording(path) as source:
+        if any(map(source.is_damaged, episodes)):
             shutil.copy(path, temporary)
         else:
-            parts.build(temporary, [path], None)
-        with hdf5_output(temporary, extend=True) as file:
-            for index, episode in episodes:
-                columns.write(file, columns.gather([episode]), source.span(index)[0], index)
+            concatenate(temporary, _excerpts(path, episodes), source.header)
+    return aside
+
+
+def remove_episodes(path: Path, episodes: Sequence[int]) -> None:
+    """The caller holds the recording's lock, and has joined its parts."""
+    with replacing(path) as temporary, Recording(path) as source:
+        kept = sorted(set(range(len(source))) - set(episodes))
+        meta = source.header.meta | {"dropped": source.header.dropped + len(episodes)}
+        concatenate(temporary, _excerpts(path, kept), replace(source.header, meta=meta))
+        shutil.copymode(path, temporary)
+
+
+def _excerpts(path: Path, episodes: Sequence[int]) -> list[Excerpt]:
+    """One for each run of consecutive numbers."""
+    excerpts = []
+    for _, run in groupby(enumerate(episodes), lambda pair: pair[1] - pair[0]):
+        numbers = [number for _, number in run]
+        excerpts.append(Excerpt(path, numbers[0], numbers[-1] + 1))
+    return excerpts

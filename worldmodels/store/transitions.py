@@ -5,7 +5,11 @@ from typing import Any, Self
 import numpy as np
 
 from worldmodels.episode import Ending, Episode
+from worldmodels.errors import WorldModelsError
+from worldmodels.store import layout
+from worldmodels.store.finite import refuse_non_finite
 from worldmodels.store.recording import PathLike
+from worldmodels.store.rows import Spool
 from worldmodels.store.writer import EpisodeWriter, cast
 from worldmodels.task import ActionSpace
 
@@ -35,8 +39,11 @@ class StoreTransitions:
         self._writer = EpisodeWriter(path, meta, chunk_size=chunk_size, state_dtype=state_dtype)
         space = meta["env"].get("action_space")
         self._continuous = space is not None and space["kind"] == "box"
-        self._steps: list[tuple[np.ndarray, np.ndarray, float]] = []
+        self._states: Spool
+        self._actions: Spool
+        self._rewards: list[float] = []
         self._final: np.ndarray | None = None
+        self._ending = Ending.CUT_SHORT
         self._seed = -1
 
     def __len__(self) -> int:
@@ -45,7 +52,7 @@ class StoreTransitions:
 
     def on_episode_start(self, seed: int | None = None) -> None:
         """Optional: notes the seed, and saves an unfinished episode as cut short."""
-        self._end(Ending.CUT_SHORT)
+        self._end()
         self._seed = -1 if seed is None else int(seed)
 
     def on_step(
@@ -58,34 +65,58 @@ class StoreTransitions:
         truncated: bool = False,
     ) -> None:
         """`state` was seen, `action` was taken, and the rest followed."""
-        state, action = np.array(state, ndmin=1), np.array(action).reshape(-1)
+        state = np.array(state, ndmin=1)
+        action = np.array(action).reshape(-1)
+        final = None if next_state is None else np.array(next_state, ndmin=1)
+        # Checked now, so that one bad step cannot take its episode with it.
+        step = Episode(state[None], action[None], np.array([float(reward)]), final_state=final)
+        name = f"Episode {len(self)} for {self._writer.path}"
+        refuse_non_finite(step, name, first_step=len(self._rewards))
+        if len(self._rewards) == layout.MAX_EPISODE_STEPS:
+            raise WorldModelsError(f"{name} is at the limit of {len(self._rewards):,} steps.")
         if self._writer.header is None:
             # The first action's own type may be too narrow for later ones.
             floats = action.dtype.kind == "f" or self._continuous
             action = cast(action, np.dtype(np.float64 if floats else np.int64), "actions")
-        # Checked now, so that one bad step cannot take its episode with it.
         header = self._writer.expect(state, action)
         state = cast(state, header.state_dtype, "states")
         action = cast(action, header.action_dtype, "actions")
-        final = None if next_state is None else np.array(next_state, ndmin=1)
         if final is not None:
             self._writer.expect(final, action)
             final = cast(final, header.state_dtype, "states")
-        self._steps.append((state, action, float(reward)))
+        if not self._rewards:
+            self._states = Spool(state, self._writer.scratch)
+            self._actions = Spool(action)
+        self._states.append(state)
+        self._actions.append(action)
+        self._rewards.append(float(reward))
         self._final = final
-        if (ending := Ending.of(terminated, truncated)) is not None:
-            self._end(ending)
+        self._ending = Ending.of(terminated, truncated) or Ending.CUT_SHORT
+        if terminated or truncated:
+            self._end()
 
-    def _end(self, ending: Ending) -> None:
-        if self._steps:
-            states, actions, rewards = (np.array(rows) for rows in zip(*self._steps, strict=True))
-            self._writer.add([Episode(states, actions, rewards, ending, self._final, self._seed)])
-        self._steps, self._seed = [], -1
+    def _end(self) -> None:
+        if self._rewards:
+            # An interrupt may have come in the middle of a step, which then does not count.
+            steps = len(self._rewards)
+            states = self._states.finish(steps)
+            actions = self._actions.finish(steps)
+            episode = Episode(
+                states, actions, np.array(self._rewards), self._ending, self._final, self._seed
+            )
+            saved = len(self)
+            try:
+                self._writer.add([episode])
+            finally:
+                # After an interrupt, `close` must save the episode only if this did not.
+                if len(self) > saved:
+                    self._rewards = []
+        self._seed = -1
 
     def close(self) -> None:
         """Save an unfinished episode as cut short, and join everything into the file."""
         with self._writer:
-            self._end(Ending.CUT_SHORT)
+            self._end()
 
     def __enter__(self) -> Self:
         return self

@@ -11,10 +11,12 @@ import safetensors.numpy
 
 import worldmodels
 from worldmodels.errors import WorldModelsError
+from worldmodels.seeding import fingerprint
 from worldmodels.store.atomic import write_bytes
 from worldmodels.weights import Weights
 
-FORMAT_VERSION = 1
+CHECKSUM_VERSION = 2
+FORMAT_VERSION = 2
 _KEY = "worldmodels"
 
 
@@ -24,10 +26,18 @@ def library_versions() -> dict[str, str]:
     return {_KEY: worldmodels.__version__} | {name: metadata.version(name) for name in libraries}
 
 
+def _checksum(weights: Weights) -> str:
+    layout = {name: (array.dtype.name, array.shape) for name, array in weights.arrays.items()}
+    return fingerprint(weights.kind, weights.key, layout)
+
+
 def save(path: Path, weights: Weights) -> None:
-    header = {"format_version": FORMAT_VERSION, "kind": weights.kind, "meta": weights.meta}
-    text = json.dumps(header | {"versions": library_versions()}, sort_keys=True)
     arrays = {name: np.require(array, requirements="C") for name, array in weights.arrays.items()}
+    # As it will be read back: JSON turns tuples into lists, and keys into strings.
+    meta = json.loads(json.dumps(weights.meta))
+    header = {"format_version": FORMAT_VERSION, "kind": weights.kind, "meta": meta}
+    header["checksum"] = _checksum(Weights(weights.kind, arrays, meta))
+    text = json.dumps(header | {"versions": library_versions()}, sort_keys=True)
     write_bytes(path, safetensors.numpy.save(arrays, {_KEY: text}))
 
 
@@ -43,7 +53,13 @@ def load(path: Path, kind: str) -> Weights:
             if found != kind:
                 raise WorldModelsError(f"{path} holds {found} weights, not {kind} weights.")
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return Weights(kind, arrays, dict(meta), str(path))
+            loaded = Weights(kind, arrays, dict(meta), str(path))
+            if version >= CHECKSUM_VERSION and header["checksum"] != _checksum(loaded):
+                raise WorldModelsError(
+                    f"{path} is damaged: it does not match its checksum. It is unchanged. "
+                    "Put back a copy, or remove it and train again."
+                )
+            return loaded
     except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
         if not path.exists():
             raise WorldModelsError(f"{path} does not exist.") from error

@@ -1,6 +1,7 @@
 """The one writer of a recording or latent file."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -11,9 +12,11 @@ import numpy as np
 
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
-from worldmodels.store import layout, parts
+from worldmodels.store import interrupts, layout, parts
 from worldmodels.store.atomic import locked, write_bytes
+from worldmodels.store.finite import refuse_non_finite
 from worldmodels.store.recording import PathLike, Recording
+from worldmodels.store.rows import LazyRows
 from worldmodels.store.weights import library_versions
 
 # What makes two recordings "of the same environment".
@@ -37,12 +40,19 @@ class EpisodeWriter:
     ) -> None:
         path = Path(path).expanduser()
         self.path = path.resolve() if path.is_symlink() else path
-        self._meta = json.loads(json.dumps({**(meta or {}), "versions": library_versions()}))
+        stamps = {"versions": library_versions(), "hashed_options": True}
+        self._meta = json.loads(json.dumps({**(meta or {}), **stamps}))
         if len(json.dumps(self._meta)) > layout.MAX_METADATA_BYTES:
             raise WorldModelsError("The environment's description is past the limit of 60 kB.")
-        self._latent, self._chunk_size = latent, chunk_size
+        if chunk_size is not None and chunk_size < 1:
+            raise WorldModelsError(f"The chunk size must be at least 1, not {chunk_size}.")
+        self._latent = latent
+        self._chunk_size = chunk_size
         self._state_dtype = None if state_dtype is None else np.dtype(state_dtype)
         self._plan = parts.folder(self.path) / "plan.json"
+        # For states that are too many to hold. Beside the file, since /tmp is often in memory.
+        self.scratch = parts.folder(self.path).absolute() / "scratch"
+        self._steps = 0
         self.header: layout.Header | None = None
         self.rounds: list[int] = []  # of every episode held
         self.sources: list[int] = []
@@ -50,10 +60,28 @@ class EpisodeWriter:
         with ExitStack() as stack:
             stack.enter_context(recording_lock(self.path))
             self._survey()
+            self._clear_scratch()
             self._lock = stack.pop_all()
 
     def __len__(self) -> int:
         return len(self.rounds)
+
+    @property
+    def dropped(self) -> int:
+        return 0 if self.header is None else self.header.dropped
+
+    @property
+    def ever_added(self) -> int:
+        """Seeds go by this, so that none is played again after episodes are dropped."""
+        return len(self) + self.dropped
+
+    @property
+    def hashed_options(self) -> bool:
+        """A recording that has begun keeps its way of choosing reset options."""
+        return self.header is None or bool(self.header.meta.get("hashed_options"))
+
+    def _clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _survey(self) -> None:
         if self.path.is_file() and self.path.stat().st_size == 0:
@@ -64,6 +92,7 @@ class EpisodeWriter:
                 self.header = self.header or held.header
                 self._check_fits(held.header.state_shape, held.header.action_dim)
                 self._widths |= {name: x.shape[1:] for name, x in held.per_step(0, 0).items()}
+                self._steps += held.transitions
                 self.rounds += held.columns["round"].tolist()
                 self.sources += held.columns["source"].tolist()
 
@@ -95,56 +124,107 @@ class EpisodeWriter:
     def expect(self, state: np.ndarray, action: np.ndarray) -> layout.Header:
         """Fix the layout by an example step, or check the example against the file."""
         if self.header is None:
-            dtype = self._state_dtype or state.dtype
-            if not 0 < state.size * dtype.itemsize <= layout.MAX_STATE_BYTES:
-                raise WorldModelsError(f"A state of shape {state.shape} is past the 16 MiB limit.")
-            chunk = self._chunk_size or layout.usual_chunk(state.nbytes)
-            chunk = min(chunk, layout.MAX_CHUNK_BYTES // (state.size * dtype.itemsize))
-            self.header = layout.Header(
-                state.shape, dtype, action.size, action.dtype, chunk, self._latent, self._meta
-            )
+            self.header = self._new_header(state, action)
         self._check_fits(state.shape, action.size)
         return self.header
 
+    def _new_header(self, state: np.ndarray, action: np.ndarray) -> layout.Header:
+        """A file that readers would refuse is never begun."""
+        dtype = self._state_dtype or state.dtype
+        cast(state, dtype, "states")
+        cast(action, action.dtype, "actions")
+        if not state.ndim or not 0 < state.size * dtype.itemsize <= layout.MAX_STATE_BYTES:
+            raise WorldModelsError(
+                f"A state has the shape {state.shape}. It must be an array within the 16 MiB limit."
+            )
+        if not 0 < action.size <= layout.MAX_ACTION_DIM:
+            raise WorldModelsError(
+                f"An action has {action.size:,} numbers: "
+                f"the limit is 1 to {layout.MAX_ACTION_DIM:,}."
+            )
+        chunk = self._chunk_size or layout.usual_chunk(state.nbytes)
+        chunk = min(chunk, layout.MAX_CHUNK_BYTES // (state.size * dtype.itemsize))
+        header = layout.Header(
+            state.shape, dtype, action.size, action.dtype, chunk, self._latent, self._meta
+        )
+        if (space := header.action_space) is not None and space.dim != action.size:
+            raise WorldModelsError(
+                f"An action has {action.size} numbers, but the environment takes {space.dim}."
+            )
+        return header
+
     def add(self, episodes: Sequence[Episode]) -> None:
-        episodes = [self.conform(episode) for episode in episodes]
-        if episodes:
-            assert self.header is not None
+        """All of them, or none."""
+        episodes = [self.conform(episode, ahead) for ahead, episode in enumerate(episodes)]
+        if not episodes:
+            return
+        assert self.header is not None
+        steps = self._steps + sum(map(len, episodes))
+        if steps > layout.MAX_TRANSITIONS or len(self) + len(episodes) > layout.MAX_EPISODES:
+            raise WorldModelsError(
+                f"{self.path} is full: the limit is {layout.MAX_TRANSITIONS:,} steps and "
+                f"{layout.MAX_EPISODES:,} episodes. Add the rest to another file."
+            )
+        # Or an interrupt could leave a part on disk that the next one is named over.
+        with interrupts.deferring():
             parts.write_part(self.path, len(self), self.header, episodes)
+            self._steps = steps
             self.rounds += [episode.round for episode in episodes]
             self.sources += [episode.source for episode in episodes]
+        for episode in episodes:
+            if isinstance(episode.states, LazyRows) and episode.states.spill is not None:
+                episode.states.spill.unlink()
 
-    def conform(self, episode: Episode) -> Episode:
-        """The episode as it would be stored, unless it is refused."""
-        header = self.expect(episode.states[0], episode.actions[0])
-        episode.check_columns()
-        for name, column in episode.per_step.items():
-            if (width := self._widths.setdefault(name, column.shape[1:])) != column.shape[1:]:
-                raise self._refusal(f"{name} rows of shape {width}, not {column.shape[1:]}")
-        if len(episode) > layout.MAX_EPISODE_STEPS:
-            raise WorldModelsError(f"An episode is past {layout.MAX_EPISODE_STEPS:,} steps.")
+    def conform(self, episode: Episode, ahead: int = 0) -> Episode:
+        """The episode as it would be stored, unless it is refused. `ahead` others wait to go in."""
+        name = f"Episode {len(self) + ahead} for {self.path}"
+        if episode.seed >= 0:
+            name += f", with seed {episode.seed},"
+        if not 0 < len(episode) <= layout.MAX_EPISODE_STEPS:
+            raise WorldModelsError(
+                f"{name} has {len(episode):,} steps: "
+                f"the limit is 1 to {layout.MAX_EPISODE_STEPS:,}."
+            )
+        if not -(2**63) <= episode.seed < 2**63:
+            raise WorldModelsError(f"{name} has a seed that does not fit 63 bits.")
+        header = self.expect(episode.states[:1][0], episode.actions[0])
         final = episode.final_state
+        if final is not None:
+            self._check_fits(final.shape, header.action_dim)
+        refuse_non_finite(episode, name, header.views)
+        episode.check_columns()
+        for key, column in episode.per_step.items():
+            if not 0 < column[0].size <= layout.MAX_CHOICES:
+                raise WorldModelsError(
+                    f"{name} has {column[0].size:,} numbers in a row of {key}: "
+                    f"the limit is 1 to {layout.MAX_CHOICES:,}."
+                )
+            if (width := self._widths.setdefault(key, column.shape[1:])) != column.shape[1:]:
+                raise self._refusal(f"{key} rows of shape {width}, not {column.shape[1:]}")
         return replace(
             episode,
-            states=cast(episode.states, header.state_dtype, "states"),
+            states=_cast_states(episode.states, header.state_dtype),
             actions=cast(episode.actions, header.action_dtype, "actions"),
             rewards=cast(episode.rewards, np.dtype(np.float64), "rewards"),
             final_state=None if final is None else cast(final, header.state_dtype, "states"),
         )
 
     def plan(self, episodes: int) -> int:
-        """Note the intent to add episodes. Returns the index of the first, which is an earlier
-        attempt's if that was interrupted with the same intent."""
+        """Note the intent to add episodes. Returns how many of them an earlier attempt added, if
+        that was interrupted with the same intent."""
         with suppress(OSError, ValueError, TypeError, KeyError):
             earlier = json.loads(self._plan.read_bytes())
-            if earlier["episodes"] == episodes and 0 <= len(self) - earlier["first"] <= episodes:
-                return int(earlier["first"])
-        write_bytes(self._plan, json.dumps({"first": len(self), "episodes": episodes}).encode())
-        return len(self)
+            done = self.ever_added - int(earlier["first"])
+            if earlier["episodes"] == episodes and 0 <= done <= episodes:
+                return done
+        plan = {"first": self.ever_added, "episodes": episodes}
+        write_bytes(self._plan, json.dumps(plan).encode())
+        return 0
 
     def close(self, *, finished: bool = True) -> None:
         """Join the parts and let go of the file. An unfinished plan is kept for the next writer."""
         with self._lock:
+            self._clear_scratch()
             parts.join(self.path, self.header if finished else None)
             if finished:
                 with suppress(OSError):
@@ -159,7 +239,8 @@ class EpisodeWriter:
             self.close()
         else:
             # The parts are safe, and whoever opens the file next joins them.
-            self._lock.close()
+            with self._lock:
+                self._clear_scratch()
 
 
 def recording_lock(path: Path) -> AbstractContextManager[object]:
@@ -180,6 +261,14 @@ def settled_and_locked(path: Path) -> Iterator[None]:
         if parts.pending(path):
             parts.join(path)
         yield
+
+
+def _cast_states(states: Any, dtype: np.dtype) -> Any:
+    if not isinstance(states, LazyRows):
+        return cast(states, dtype, "states")
+    return replace(
+        states, dtype=dtype, read=lambda *span: cast(states.read(*span), dtype, "states")
+    )
 
 
 def cast(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:

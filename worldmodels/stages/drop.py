@@ -1,0 +1,81 @@
+"""`wm drop`: takes episodes out of a recording, and sets them aside."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from worldmodels.errors import WorldModelsError
+from worldmodels.learners.session import STATE_FILE
+from worldmodels.progress import bar, log, reporting
+from worldmodels.runs.folder import RUN_FILE, RunFolder
+from worldmodels.store import parts, weights
+from worldmodels.store.atomic import locked
+from worldmodels.store.recording import PathLike, Recording
+from worldmodels.store.rewriting import remove_episodes, set_aside
+from worldmodels.store.writer import recording_lock
+
+
+def drop(
+    recording: PathLike, episodes: Sequence[int] = (), *, quiet: bool = False
+) -> dict[str, Any]:
+    """Take the numbered `episodes` out of a recording, or else all that are damaged or hold inf or
+    NaN. Returns those `dropped`, how many are `kept`, and the file where they are `set_aside`."""
+    path = Path(recording).expanduser().resolve()
+    Recording(parts.pieces(path)[0]).close()  # a wrong path should leave no lock file
+    with ExitStack() as stack:
+        stack.enter_context(reporting(quiet))
+        in_run = (path.parent / RUN_FILE).exists()
+        if in_run:
+            stack.enter_context(locked(path.parent / ".lock", path.parent))
+        stack.enter_context(recording_lock(path))
+        # Parts are named by their place in the file, so none may outlive a change of places.
+        parts.join(path)
+        with Recording(path) as file:
+            chosen = _checked(file, episodes) or _flawed(file)
+            kept = len(file) - len(chosen)
+        if not chosen:
+            log.info(f"drop: every episode of {path} is sound")
+            return {"dropped": [], "kept": kept, "set_aside": None}
+        aside = set_aside(path, chosen)
+        if in_run and path == RunFolder.read(path.parent, None).rollouts:
+            _tell_learner(path.parent / STATE_FILE, chosen)
+        remove_episodes(path, chosen)
+        log.info(f"drop: {kept:,} episodes are left, and {len(chosen):,} are set aside in {aside}")
+    return {"dropped": chosen, "kept": kept, "set_aside": str(aside)}
+
+
+def _checked(file: Recording, episodes: Sequence[int]) -> list[int]:
+    if not hasattr(episodes, "__len__"):
+        raise WorldModelsError(f"Give a list of episode numbers, not {episodes!r}.")
+    for index in episodes:
+        if isinstance(index, bool) or not isinstance(index, Integral) or not 0 <= index < len(file):
+            raise WorldModelsError(
+                f"{file.path} has no episode {index!r}: it has {len(file):,}, counted from 0."
+            )
+    return sorted({int(index) for index in episodes})
+
+
+def _flawed(file: Recording) -> list[int]:
+    found = []
+    with bar("check", len(file), "episodes") as progress:
+        for index in range(len(file)):
+            if (problem := file.flaw(index)) is not None:
+                log.info(f"Episode {index} {problem}.")
+                found.append(index)
+            progress.update()
+    return found
+
+
+def _tell_learner(state_file: Path, dropped: list[int]) -> None:
+    """A learner refills its buffer with the episodes that it had taken. This comes before the
+    recording changes, since a count that is too low is harmless and one too high is refused."""
+    if (state := weights.load_if_present(state_file, "learning")) is None:
+        return
+    taken = state.meta["taken"]
+    if lost := [index for index in dropped if index < taken]:
+        # The saved priorities go by the buffer's rows, which will now hold other steps.
+        meta = state.meta | {"taken": taken - len(lost), "layout": None}
+        weights.save(state_file, replace(state, meta=meta))
