@@ -17,8 +17,8 @@ from tests.toy import FIXTURES, QUICK, contents, toy, wm
 from tests.toy_envs import Counting, Shapes
 from worldmodels import WorldModelsError
 from worldmodels.models import checkpoints, kinds
-from worldmodels.models.keras_bridge import export_keras
 from worldmodels.models.patches import from_patches
+from worldmodels.stages.export import to_keras
 from worldmodels.store import weights
 from worldmodels.store.metrics import read_rows
 from worldmodels.store.recording import Recording
@@ -191,7 +191,7 @@ def test_keras_models_match_torch(tmp_path, shape, decoder):
     states = torch.randint(256, (3, *shape)) if vae.pixels else 3 + 2 * torch.randn(9, 5)
     if not vae.pixels:
         vae.standardise(states)
-    export_keras(weights.Weights("vae", checkpoints.arrays_of(vae), {"model": sizes}), tmp_path)
+    to_keras(weights.Weights("vae", checkpoints.arrays_of(vae), {"model": sizes}), tmp_path)
     encoder, decoder = (keras.saving.load_model(f"{name}.keras") for name in ("encoder", "decoder"))
     assert keras.backend.backend() == "tensorflow"
     mean, log_var = vae.encode(states)
