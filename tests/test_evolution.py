@@ -94,5 +94,5 @@ def test_a_search_that_replays_differently_goes_on_from_where_it_was(size):
 @pytest.mark.parametrize("size", [4, 400, 2000])
 @pytest.mark.parametrize("popsize", [2, 3, 4])
 def test_the_smallest_populations_climb(popsize, size):
-    search = climb(CmaEs(size, 0.05, popsize, seed=0), 40, 1.0)
+    search = climb(CmaEs(size, 0.01, popsize, seed=0), 40, 1.0)
     assert np.square(search.mean - 1).sum() < size - 0.5
