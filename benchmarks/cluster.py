@@ -16,9 +16,9 @@ from threadpoolctl import threadpool_limits
 
 from worldmodels.agents.jobs import Play, play
 from worldmodels.agents.mind import Mind
-from worldmodels.dreams.jobs import Dreamers
+from worldmodels.dreams.jobs import Dreamers, trial_of
 from worldmodels.runs.folder import RunFolder
-from worldmodels.stages.train_es import draw_starts, trial_of
+from worldmodels.stages.train_es import draw_starts
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import EpisodeWriter
 from worldmodels.training.cma_es import CmaEs
@@ -39,7 +39,9 @@ def kinds(run: RunFolder, scratch: Path) -> dict[str, tuple[int, Callable[[], ob
     dreamers = Dreamers(
         run.compute, run.load("memory"), run.load("controller"), mind.codec, *starts
     )
-    dream = DreamFitness(dreamers, trial_of(run), es.model_copy(update={"hard_starts": 0}), 0)
+    dream = DreamFitness(
+        dreamers, trial_of(run.config, run.round), es.model_copy(update={"hard_starts": 0}), 0
+    )
     search = CmaEs(2 * es.components + 2, 0.1, es.popsize, 0)
 
     def generations() -> None:

@@ -15,6 +15,7 @@ from .api import reanalyse as reanalyse
 from .api import record as record
 from .api import report as report
 from .api import run as run
+from .api import train_ac as train_ac
 from .api import train_alphazero as train_alphazero
 from .api import train_c51 as train_c51
 from .api import train_es as train_es
@@ -33,6 +34,7 @@ from .plots.memory import MemoryVisualization as MemoryVisualization
 from .runs.latents import convert_data_with_vae as convert_data_with_vae
 from .runs.loading import load_agent as load_agent
 from .runs.loading import load_model as load_model
+from .stages.drop import drop as drop
 from .stages.info import info as info
 from .store.batches import HDF5DataGenerator as HDF5DataGenerator
 from .store.transitions import StoreTransitions as StoreTransitions

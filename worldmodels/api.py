@@ -17,8 +17,9 @@ from worldmodels.config.roles import Affects
 from worldmodels.envs import given
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.muzero.reanalysis import reanalyse_file
+from worldmodels.pipeline import stages, starting
 from worldmodels.progress import log, reporting
-from worldmodels.runs.changes import check_remaining_work, require_world_model
+from worldmodels.runs.changes import require_world_model
 from worldmodels.runs.folder import RunFolder, require
 from worldmodels.runs.lookup import find_player
 from worldmodels.runs.open import (
@@ -27,6 +28,7 @@ from worldmodels.runs.open import (
     run_or_pretrained,
     take_seed,
 )
+from worldmodels.runs.starting import Observe
 from worldmodels.runs.trained import TrainedRun
 from worldmodels.seeding import unseen_seeds
 from worldmodels.stages import export
@@ -38,9 +40,6 @@ from worldmodels.stages.import_data import import_data as import_stage
 from worldmodels.stages.init import write_starter
 from worldmodels.stages.play_game import play_game as play_game_stage
 from worldmodels.stages.produce import produce
-from worldmodels.stages.record import record as record_stage
-from worldmodels.stages.train_es import train_es as train_es_stage
-from worldmodels.stages.train_mem import train_mem as train_mem_stage
 from worldmodels.stages.train_vae import train_vae as train_vae_stage
 from worldmodels.store.recording import PathLike
 from worldmodels.training.fit import Callback
@@ -55,16 +54,30 @@ def run(
     run_dir: PathLike | None = None,
     *,
     ingest: PathLike | None = None,
+    steps: int | None = None,
+    observe: Observe | None = None,
+    seeds: Sequence[int] | list[int] | None = None,
     **options: Unpack[Options],
 ) -> dict[str, Any]:
     """Every stage, every round. Returns `run_dir` and the figures of the closing evaluation.
 
-    `config` may be an environment or its factory, which starts from the config of `init`.
+    In place of a `config`, an environment's id, an environment, its factory or a recording gets
+    the general method. That plays all of `steps`, or else stops at the registered threshold.
+    With `seeds`, each has a folder in `run_dir`, and its result in the list `runs`.
     """
-    if isinstance(config, given.Env) or callable(config):
-        with pipeline.starting(config, run_dir, options) as (start, path, named):
-            return run(start, path, ingest=ingest, **named)
-    with opened(config, run_dir, options, check=check_remaining_work) as folder:
+    path = _path(run_dir) or starting.default_folder(config, observe)
+    if seeds is not None:
+        if options.get("seed") is not None or not seeds or len(set(seeds)) < len(seeds):
+            raise WorldModelsError("Give one seed, or a list of different seeds, and not both.")
+        each: Any = {"ingest": ingest, "steps": steps, "observe": observe, **options}
+        runs = [run(config, path / f"seed{n}", **each | {"seed": n}) | {"seed": n} for n in seeds]
+        return {"run_dir": str(path), "runs": runs}
+    if steps is not None:
+        if steps < 1:
+            raise WorldModelsError(f"steps must be at least 1, not {steps}.")
+        budget = {"run.steps": steps, "run.stop_at": None}
+        options["overrides"] = {**budget, **(options.get("overrides") or {})}
+    with starting.opened_for(config, path, observe, options) as folder:
         return pipeline.run(folder, _path(ingest))
 
 
@@ -87,7 +100,7 @@ def record(
         with opened(config, run_dir, options, only=Affects.PRODUCER) as folder:
             return produce(folder, Path(pipe).expanduser(), episodes, agent)
     with opened(config, run_dir, options, writes=output is None or run_dir is not None) as folder:
-        return record_stage(folder, _path(output), episodes, agent)
+        return stages.record(folder, _path(output), episodes, agent)
 
 
 @checked
@@ -130,7 +143,20 @@ def train_mem(
 ) -> Path:
     """Train M. Returns its checkpoint. Callbacks get `on_epoch_end(model, name)`."""
     with opened(config, run_dir, options, check=require_world_model) as folder:
-        return train_mem_stage(folder, _paths(latents), _path(vae), callbacks)
+        return stages.train_mem(folder, _paths(latents), _path(vae), callbacks)
+
+
+@checked
+def train_ac(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    latents: Files = (),
+    **options: Unpack[Options],
+) -> Path:
+    """Train C's layers and a critic in the dream, for one round. Returns C's checkpoint."""
+    with opened(config, run_dir, options, check=require_world_model) as folder:
+        return stages.train_ac(folder, _paths(latents))
 
 
 @checked
@@ -148,7 +174,7 @@ def train_es(
     if world is not None:
         options["overrides"] = {**(options.get("overrides") or {}), "es_training.world": world}
     with opened(config, run_dir, options, check=require_world_model) as folder:
-        return train_es_stage(folder, _paths(latents), _path(vae), _path(memory))
+        return stages.train_es(folder, _paths(latents), _path(vae), _path(memory))
 
 
 @checked
@@ -313,11 +339,12 @@ def init(
     output: PathLike | None = None,
     *,
     overrides: Mapping[str, Any] | None = None,
+    observe: Observe | None = None,
     quiet: bool = False,
 ) -> Path:
     """Write a commented config for an environment, and beside it a picture of what V will see."""
     with reporting(quiet):
-        return write_starter(env_id, _path(output), overrides or {})
+        return write_starter(env_id, _path(output), overrides or {}, observe)
 
 
 @checked
@@ -338,7 +365,9 @@ def import_data(
         in_run or config is not None or "general.state_shape" in (options.get("overrides") or {})
     )
     with opened(config, run_dir, options, writes=in_run) as folder:
-        return import_stage(folder, Path(source).expanduser(), _path(output), preprocess)
+        named = config is not None or run_dir is not None
+        source = Path(source).expanduser()
+        return import_stage(folder, source, _path(output), preprocess, chosen_game=named)
 
 
 @checked

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -23,6 +24,9 @@ _PRETRAINED = click.option(
 )
 _LATEST = click.option("--latest", is_flag=True, help="Use the newest V, M and C, not the best.")
 _INGEST = click.option("--ingest", metavar="PIPE", help="Also take episodes from a named pipe.")
+_OBSERVE = click.option(
+    "--observe", type=click.Choice(["pixels", "vector"]), help="Learn from images, or from numbers."
+)
 _SET = click.option(
     "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Change a setting."
 )
@@ -73,23 +77,54 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(worldmodels.__version__)
 def wm() -> None:
-    """Learn a model of an environment from pixels, and evolve a controller inside it.
+    """Learn a model of an environment, and train a controller inside it.
 
-    Try `wm run -c tiny` first, then `wm run`. Repeat an interrupted command to resume it.
+    Try `wm run CartPole-v1` first. Repeat an interrupted command to resume it.
     """
 
 
+def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    spans = [re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part) for part in text.split(",")]
+    ranges = [range(int(x[1]), int(x[2] or x[1]) + 1) if x else range(0) for x in spans]
+    if not all(0 < len(seeds) <= 1000 for seeds in ranges):
+        raise click.BadParameter(f"{text!r} is not like 0-4 or 0,3,7.")
+    return [seed for seeds in ranges for seed in seeds]
+
+
 @wm.command()
+@click.argument("subject", required=False, metavar="[ENV_ID|RECORDING.h5]")
+@click.option(
+    "--steps", type=int, help="Real steps to learn from.  [default: 100000, or until it is solved]"
+)
+@_OBSERVE
+@click.option("--seeds", metavar="0-4", callback=_seeds, help="A run folder for each seed.")
 @_INGEST
 @common
-def run(**options: Any) -> None:
-    """Run every stage for every round, then evaluate."""
-    result = _call("run", **options)
-    if "mean" in result:
-        click.echo(_score(result))
-    click.echo(f"The agent and its pictures are in {result['run_dir']}")
-    if "report" in result:
-        click.echo(f"The report is {result['report']}")
+def run(subject: str | None, **options: Any) -> None:
+    """Run every stage for every round, then evaluate.
+
+    An ENV_ID or a recording gets the general method, which needs no config.
+    """
+    if subject is not None and options["config"] is not None:
+        raise click.UsageError("Give an ENV_ID or -c, not both. --set changes a setting.")
+    whole = _call("run", **options | {"config": subject or options["config"]})
+    for result in whole.get("runs", [whole]):
+        if "seed" in result:
+            click.echo(f"--- Seed {result['seed']}")
+        if "mean" in result:
+            click.echo(_score(result))
+        if "mean" in result and "env_steps" in result:
+            click.echo(
+                f"It learned from {result['env_steps']:,} steps, and validation took "
+                f"{result['validation_steps']:,} more."
+            )
+        if result.get("stopped_early"):
+            click.echo("It stopped early, at run.stop_at. --steps carries it on.")
+        click.echo(f"The agent and its pictures are in {result['run_dir']}")
+        if "report" in result:
+            click.echo(f"The report is {result['report']}")
 
 
 @wm.command()
@@ -133,6 +168,14 @@ def convert(**options: Any) -> None:
 def train_mem(**options: Any) -> None:
     """Train M, which predicts what comes next."""
     click.echo(_call("train_mem", **options))
+
+
+@wm.command("train-ac")
+@click.argument("latents", nargs=-1, metavar="[LATENTS.h5]...")
+@common
+def train_ac(**options: Any) -> None:
+    """Train C's hidden layers and a critic, in the dream."""
+    click.echo(_call("train_ac", **options))
 
 
 @wm.command("train-es")
@@ -258,8 +301,20 @@ def info(as_json: bool, **options: Any) -> None:
 
 
 @wm.command()
+@click.argument("recording")
+@click.argument("episodes", nargs=-1, type=int, metavar="[EPISODE]...")
+@click.option("--quiet", is_flag=True, help="Show only warnings and the result.")
+@_DEBUG
+def drop(**options: Any) -> None:
+    """Set aside a recording's numbered episodes, or all that are damaged or hold NaN."""
+    result = _call("drop", **options)
+    click.echo(f"{len(result['dropped'])} dropped, {result['kept']} kept")
+
+
+@wm.command()
 @click.argument("env_id")
 @click.argument("output", required=False, metavar="[OUT.toml]")
+@_OBSERVE
 @_SET
 @_DEBUG
 def init(**options: Any) -> None:
@@ -298,12 +353,17 @@ def _as_json(result: dict[str, Any]) -> str:
 
 
 def _score(result: dict[str, Any]) -> str:
-    limit = result["max_episode_steps"]
-    return (
-        f"{result['env_id']}: {result['mean']:.1f} ± {result['std']:.1f} over {result['episodes']} "
-        + (f"episodes of at most {limit} steps" if limit else "episodes")
-        + "".join(f"\nlevel {k}: {mean:.1f}" for k, mean in result.get("levels", {}).items())
-    )
+    score = f"{result['env_id']}: {result['mean']:.1f} ± {result['std']:.1f}"
+    lines = [f"{score} over {result['episodes']} episodes"]
+    if limit := result["max_episode_steps"]:
+        lines[0] += f" of at most {limit} steps"
+    elif result["truncated"]:
+        lines[0] += f", {result['truncated']} of them cut at {result['step_limit']} steps"
+    if result["env_kwargs"]:
+        lines[0] += f", with {json.dumps(result['env_kwargs'], ensure_ascii=False)}"
+    lines += [f"level {level}: {mean:.1f}" for level, mean in result.get("levels", {}).items()]
+    lines.append(", ".join(f"{name} {version}" for name, version in result["versions"].items()))
+    return "\n".join(lines)
 
 
 def _call(

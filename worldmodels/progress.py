@@ -30,6 +30,17 @@ def reporting(quiet: bool) -> Iterator[None]:
         log.setLevel(level)
 
 
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Only warnings meanwhile, and no new bars. One that is showing goes on."""
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def bar(label: str, total: int, unit: str, done: int = 0) -> tqdm:
     """A bar with the time remaining. In a log file it is written rarely."""
     live = sys.stderr.isatty()

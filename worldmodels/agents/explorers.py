@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 from worldmodels import seeding
+from worldmodels.config.arguments import checked
 from worldmodels.envs.car_racing import wander
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionSpace
+
+LONGEST_MEAN_HOLD = 32
+OVERREACH = 1.3
 
 
 class RandomAgent:
@@ -37,12 +41,16 @@ class RandomAgent:
 
     def _decide(self, observation: Any) -> np.ndarray:
         if self._left == 0:
-            self._left, self._action = int(self._rng.integers(self._hold)) + 1, self._draw()
+            self._left = self._duration()
+            self._action = self._draw()
         self._left -= 1
         legal = self._space.legal(observation)
         if legal is not None and not legal[int(self._action[0] - self._low[0])]:
             self._action = self._low + self._rng.choice(np.flatnonzero(legal))
         return self._action
+
+    def _duration(self) -> int:
+        return int(self._rng.integers(self._hold)) + 1
 
     def _draw(self) -> np.ndarray:
         low, high = self._low, self._high
@@ -80,9 +88,34 @@ class MoveNPushAgent(RandomAgent):
         return self._low + self._rng.integers(4) + (0 if self._rng.random() < 0.7 else 4)
 
 
-EXPLORERS = {"random": RandomAgent, "car_racing": CarRacingAgent, "move_n_push": MoveNPushAgent}
+class VariedAgent(RandomAgent):
+    """Random actions at a pace that is drawn for each episode, from a jitter to long pushes, so
+    that no one has to know which suits the task. A bounded number is often at a bound."""
+
+    def reset(self, seed: int | None = None) -> None:
+        super().reset(seed)
+        self._mean_hold = LONGEST_MEAN_HOLD ** self._rng.random()
+
+    def _duration(self) -> int:
+        return int(self._rng.geometric(1 / self._mean_hold))
+
+    def _draw(self) -> np.ndarray:
+        action = super()._draw()
+        if not self._space.continuous or not np.isfinite(self._high - self._low).all():
+            return action
+        centre = (self._low + self._high) / 2
+        return (centre + OVERREACH * (action - centre)).clip(self._low, self._high)
 
 
+EXPLORERS = {
+    "random": RandomAgent,
+    "varied": VariedAgent,
+    "car_racing": CarRacingAgent,
+    "move_n_push": MoveNPushAgent,
+}
+
+
+@checked
 def create_generating_agent(
     name: str, env: Any, *, hold: int = 1, seed: int | None = None
 ) -> RandomAgent:

@@ -1,6 +1,6 @@
 """Real episodes as jobs for workers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -70,6 +70,29 @@ def play(workers: Workers, request: Play) -> Iterator[list[Episode]]:
     return workers.map(
         _play_batch, shared, (request.part(first, request.batch) for first in firsts)
     )
+
+
+@dataclass(frozen=True)
+class PlaySteps:
+    """Whole episodes, one after another, until they add up to enough decisions."""
+
+    request: Play  # with no seeds; its `step_limit` cuts a long episode
+    seeds: Callable[[int], int]  # of each episode, counted from 0
+    wanted: int
+    most: int  # the last episode is cut so as not to pass this
+    round: int
+
+    def __call__(self) -> list[Episode]:
+        player = _load(self.request.agent)
+        episodes: list[Episode] = []
+        played = 0
+        while played < self.wanted:
+            limit = min(self.request.step_limit, self.most - played)
+            job = replace(self.request, seeds=[self.seeds(len(episodes))], step_limit=limit)
+            (episode,) = _play_batch(player, job)
+            episodes.append(replace(episode, round=self.round))
+            played += len(episode)
+        return episodes
 
 
 def _load(agent: str | Weights) -> str | Player:

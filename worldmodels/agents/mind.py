@@ -15,6 +15,7 @@ from worldmodels.envs import adapters
 from worldmodels.episode import Episode
 from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
+from worldmodels.models.exploration import exploration_for
 from worldmodels.models.memory import Memory, features_of, watch
 from worldmodels.models.vision import Vision
 from worldmodels.task import Task
@@ -35,6 +36,7 @@ class Mind:
                 space, adapters.action_map(controller.meta["action_map"], space)
             )
         self.controller = checkpoints.controller_from(controller, self.memory, self.codec)
+        self.samples = bool(controller.meta.get("samples"))  # it has learned how widely to explore
 
     @torch.no_grad()
     def actions(self, features: Tensor) -> np.ndarray:
@@ -98,6 +100,21 @@ class Noise:
         return marked
 
 
+class Sampler:
+    """A controller's own exploration, as in its dreams, times a scale drawn for each episode."""
+
+    def __init__(self, mind: Mind, scales: tuple[float, float], seeds: Sequence[int]) -> None:
+        self._controller = mind.controller
+        self._exploration = exploration_for(mind.codec)
+        self._rngs = [seeding.generator(seed, "noise") for seed in seeds]
+        self._scales = [rng.uniform(min(scales), max(scales)) for rng in self._rngs]
+
+    def outputs(self, features: Tensor, rows: np.ndarray) -> Tensor:
+        noise = [self._exploration.noise(self._rngs[row]) * self._scales[row] for row in rows]
+        outputs, spread = self._controller.with_spread(features)
+        return self._exploration.perturb(outputs, spread, torch.from_numpy(np.array(noise)))
+
+
 class MindPolicy:
     """A mind playing a batch of episodes, optionally with other `controllers` than its own."""
 
@@ -106,7 +123,10 @@ class MindPolicy:
         self._controllers = options.controllers
         self._state = mind.memory.initial(len(options.seeds)).detach().clone()
         self._noise = None
-        if options.noise is not None:
+        self._sampler = None
+        if options.noise is not None and mind.samples and options.controllers is None:
+            self._sampler = Sampler(mind, options.noise, options.seeds)
+        elif options.noise is not None:
             self._noise = Noise(mind.codec, options.noise, options.hold, options.seeds)
 
     @torch.inference_mode()
@@ -124,7 +144,9 @@ class MindPolicy:
     def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
         mind = self._mind
         seen = self.features(states, rows)
-        if self._controllers is None:
+        if self._sampler is not None:
+            outputs = self._sampler.outputs(seen, rows)
+        elif self._controllers is None:
             outputs = mind.controller(seen)
         else:
             parameters = torch.from_numpy(self._controllers[rows])

@@ -5,7 +5,17 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, wraps
 from types import NoneType, UnionType
-from typing import Annotated, Any, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    ParamSpec,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -100,6 +110,8 @@ def _in_words(hint: Any) -> str:
     kind = get_origin(hint) or hint
     if kind in (Union, UnionType):
         return " or ".join(dict.fromkeys(map(_in_words, get_args(hint))))
+    if kind is Literal:
+        return " or ".join(map(repr, get_args(hint)))
     if kind is Annotated:
         return _in_words(get_args(hint)[0])
     if kind in (Sequence, list) and get_args(hint):

@@ -174,8 +174,8 @@ def _extended(values: dict[str, Any], folder: Path, chain: tuple[Path, ...]) -> 
     return base
 
 
-def read_table(path: Path) -> dict[str, Any]:
-    """A TOML or JSON file in any Unicode encoding."""
+def read_text(path: Path) -> str:
+    """A config file in any Unicode encoding, with any line endings."""
     if path.stat().st_size > MAX_BYTES:
         raise WorldModelsError(f"{path} is too large for a config: the limit is 1 MiB.")
     raw = path.read_bytes()
@@ -183,6 +183,12 @@ def read_table(path: Path) -> dict[str, Any]:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise WorldModelsError(f"{path} is not Unicode text. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """A TOML or JSON file."""
+    text = read_text(path)
     if not text.strip():
         raise WorldModelsError(f"{path} is empty. `wm init ENV_ID` writes a config to start from.")
     is_json = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
@@ -190,7 +196,7 @@ def read_table(path: Path) -> dict[str, Any]:
         if is_json:
             values = json.loads(text, object_pairs_hook=_without_repeats)
         else:
-            values = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+            values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         kind = "JSON" if is_json else "TOML"
         raise WorldModelsError(f"{path} is not valid {kind}: {error}.") from error

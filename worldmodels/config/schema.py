@@ -1,5 +1,6 @@
 """The one schema. docs/config.md explains each key."""
 
+from bisect import bisect_left
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -32,6 +33,10 @@ File = Annotated[Path, INCIDENTAL, Affects.ANY_COMMAND]
 _DREAMS = Ignored('es_training.world is "real"', lambda es: es.world == "real")
 _WHOLE_DREAMS = Ignored("es_training.plans is set", lambda es: es.world == "dream" and es.plans)
 _CAPPED = Ignored("es_training.reward_cap is not set", lambda es: es.reward_cap is None)
+_BY_EPISODES = Ignored("recording.steps is set", lambda recording: recording.steps)
+_BY_EPOCHS = Ignored("rnn_training.carry_on is set", lambda rnn: rnn.carry_on)
+_CARRIED = Ignored("rnn_training.carry_on is not set", lambda rnn: not rnn.carry_on)
+Layers = Annotated[tuple[Width, ...], Field(max_length=8), LISTED]
 
 
 class UnfitPatches(ValueError):
@@ -88,7 +93,8 @@ class General(Section):
 
 
 class RecordingSettings(Section):
-    episodes: ByRound[Size] = (100,)
+    episodes: Annotated[ByRound[Size], _BY_EPISODES] = (100,)
+    steps: ByRound[Size] | None = None
     noise: tuple[Amount, Amount] = (0.05, 0.6)
     hold: Size = 1
     stall_limit: Count = 0
@@ -133,16 +139,17 @@ class VaeTraining(Training):
 class RnnTraining(Training):
     learning_rate: Rate = 2e-3
     sequence_len: Annotated[int, Field(ge=1, le=10_000), NUMBER] = 32
-    open_loop_steps: Count = 0
-    terminal_prob: Share | None = None
-    dataset_fraction: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
+    carry_on: bool = False
+    recent: Annotated[Share, _CARRIED] = 0.4
+    beta: Annotated[Share, _CARRIED] = 0.7
+    open_loop_steps: Annotated[Count, _BY_EPOCHS] = 0
+    terminal_prob: Annotated[Share | None, _BY_EPOCHS] = None
+    dataset_fraction: Annotated[float, Field(gt=0, le=1), NUMBER, _BY_EPOCHS] = 1.0
     hidden_units: Annotated[Width, Shapes()] = 256
-    input_layers: Annotated[
-        tuple[Width, ...], Field(max_length=8), LISTED, Shapes(optional=True)
-    ] = ()
+    input_layers: Annotated[Layers, Shapes(optional=True)] = ()
     n_gaussians: Annotated[int, Field(ge=0, le=100), NUMBER, Shapes()] = 5
     temperature: Annotated[Amount, INCIDENTAL, Affects.DREAMS] = 1.0
-    latent_noise: Amount = 1.0
+    latent_noise: Annotated[Amount, _BY_EPOCHS] = 1.0
     reward_weight: Amount = 0.3
     reward_clip: tuple[Real, Real] | None = None
     termination_weight: Amount = 1.0
@@ -154,7 +161,22 @@ class RnnTraining(Training):
     _rises = field_validator("reward_clip")(ordered)
 
 
+class AcTraining(Section):
+    updates: ByRound[Count] = (0,)
+    dreams: Size = 128
+    horizon: Size = 8
+    discount: Annotated[float, Field(gt=0, lt=1), NUMBER] = 0.996
+    trace: Share = 0.95
+    learning_rate: Rate = 1.5e-3
+    entropy_gap: tuple[Amount, Amount] = (0.35, 0.95)
+    critic: bool = True
+    critic_layers: Annotated[Layers, Shapes()] = (128, 128)
+    critic_learning_rate: Rate = 3e-3
+    caution: Amount = 1.0
+
+
 class EsTraining(_Part):
+    hidden_layers: Annotated[Layers, Shapes(optional=True)] = ()
     world: Literal["dream", "real"] = "dream"
     epochs: Annotated[ByRound[Count], INCIDENTAL] = (100,)
     popsize: Annotated[int, Field(ge=2), NUMBER] = 24
@@ -178,6 +200,7 @@ class EsTraining(_Part):
     cap_window: Annotated[Size, _DREAMS, _CAPPED] = 8
     validation_episodes: Annotated[Count, INCIDENTAL] = 32
     validation_noise: Annotated[Amount, INCIDENTAL] = 0.0
+    validation_share: Annotated[Share, INCIDENTAL] = 0.2
     processes: Annotated[int, Field(ge=-1), NUMBER, INCIDENTAL, Affects.ANY_COMMAND] = -1
     ckpt_path: File = "resume/search.safetensors"
     mind_path: File = "controller.safetensors"
@@ -207,7 +230,9 @@ class Finish(Section):
 
 class Run(Section):
     learner: Literal["world_model", "c51", "muzero", "alphazero"] = "world_model"
-    rounds: Size = 3
+    rounds: Count = 3
+    steps: Count = 0
+    stop_at: Real | None = None
     eval_episodes: Count = 4
     eval_kwargs: Annotated[dict[str, JsonValue], Affects.SCORE] = Field(default_factory=dict)
     report: bool = True
@@ -225,6 +250,7 @@ class Config(Section):
     recording: Annotated[RecordingSettings, Affects.PRODUCER] = RecordingSettings()
     vae_training: VaeTraining = VaeTraining()
     rnn_training: RnnTraining = RnnTraining()
+    ac_training: AcTraining = AcTraining()
     es_training: EsTraining = EsTraining()
     finish: Annotated[Finish, Affects.CLOSING] = Finish()
     replay: Replay = Replay()
@@ -283,6 +309,47 @@ class Config(Section):
         if len({*paths, es.ckpt_path, es.mind_path}) < 4:
             raise ValueError("each ckpt_path and mind_path must name a different file")
         return self
+
+    @model_validator(mode="after")
+    def _rounds_are_consistent(self) -> Self:
+        run, es = self.run, self.es_training
+        if not (run.rounds or run.steps):
+            raise ValueError("run.rounds = 0: must be at least 1, unless run.steps is set")
+        if run.steps and (self.method.learner or not self.recording.steps):
+            raise ValueError(
+                "--steps and run.steps need a world model with recording.steps, as in the config "
+                "of `wm run ENV_ID`"
+            )
+        if run.stop_at is not None and not self.has_critic_stage:
+            raise ValueError("run.stop_at needs ac_training.updates")
+        if self.rnn_training.carry_on and self.rnn_training.steps_per_epoch is None:
+            raise ValueError("rnn_training.carry_on needs rnn_training.steps_per_epoch")
+        plain = es.world == "dream" and es.action_map == "direct" and es.sampling != "recorded"
+        if self.has_critic_stage and (es.plans or not plain):
+            raise ValueError(
+                'with ac_training.updates, es_training must have world = "dream", action_map = '
+                '"direct", no plans and no recorded sampling. [finish] evolves in reality'
+            )
+        return self
+
+    @property
+    def has_critic_stage(self) -> bool:
+        """Whether its rounds include `train-ac`."""
+        return any(self.ac_training.updates)
+
+    def steps_after(self, round_: int) -> int:
+        """The environment steps that the recording is to hold by the end of a round."""
+        each = self.recording.steps or (0,)
+        total = sum(each[:round_]) + each[-1] * max(round_ - len(each), 0)
+        return min(total, self.run.steps or total)
+
+    @property
+    def rounds(self) -> int:
+        """`run.rounds`, or as many as `run.steps` needs, whichever are fewer."""
+        if not self.run.steps:
+            return self.run.rounds
+        numbers = range(1, (self.run.rounds or self.run.steps) + 1)
+        return min(bisect_left(numbers, self.run.steps, key=self.steps_after) + 1, len(numbers))
 
     @classmethod
     def fields(cls) -> dict[str, FieldInfo]:

@@ -67,9 +67,9 @@ def imagine(memory: Memory, policy: Policy, starts: Starts, noise: DreamNoise) -
     steps = []
     for t in range(noise.normal.shape[1]):
         action = policy(t, features_of(memory, z, state))
-        state, prediction = memory.step(state, z, action)
-        z = noise.next_z(prediction.z, t)
-        steps.append((z, prediction.reward, prediction.end_logit))
+        state, expected = memory.step(state, z, action)
+        z = noise.next_z(expected.z, t)
+        steps.append((z, *expected.outcome(z)))
     latents, rewards, end_logits = (torch.stack(x, 1) for x in zip(*steps, strict=True))
     return Trajectory(latents, rewards, end_logits.sigmoid(), Starts(z, state))
 

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from worldmodels import seeding
+from worldmodels.config.schema import Config, at_round
 from worldmodels.dreams.cpu import imagine_fused
 from worldmodels.dreams.dream import Policy, Sampling, Starts, imagine
 from worldmodels.dreams.returns import Objective, returns
 from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import Controller
+from worldmodels.models.critic import Critic
 from worldmodels.models.mdn_rnn import MdnLstm
-from worldmodels.models.memory import Memory
+from worldmodels.models.memory import Memory, features_of
 from worldmodels.weights import Weights
 from worldmodels.workers.compute import Compute
 from worldmodels.workers.jobs import Shared
@@ -38,10 +40,19 @@ class Trial:
     random_actions: float = 0.0  # the share of discrete actions that are replaced
 
 
+def trial_of(config: Config, round_: int) -> Trial:
+    es = config.es_training
+    rnn = config.rnn_training
+    cap = None if es.reward_cap is None else at_round(es.reward_cap, round_)
+    objective = Objective(rnn.reward_clip, cap, es.cap_window, es.tail)
+    return Trial(es.horizon, Sampling(rnn.temperature, es.sampling), objective, es.action_noise)
+
+
 class Models(NamedTuple):
     memory: Memory
     controller: Controller
     codec: ActionCodec
+    critic: Critic | None = None  # values what follows the horizon
 
 
 @torch.inference_mode()
@@ -71,7 +82,8 @@ def dream_returns(
         trajectory = imagine_fused(memory, *arguments)
     else:
         trajectory = imagine(memory, *arguments)
-    return returns(trajectory, trial.objective).view(len(candidates), count)
+    value = models.critic(features_of(memory, *trajectory.state)) if models.critic else 0.0
+    return returns(trajectory, trial.objective, value).view(len(candidates), count)
 
 
 def _planned(plans: Tensor, count: int) -> Policy:
@@ -107,6 +119,7 @@ class Dreamers:
         codec: ActionCodec,
         starts: Starts,
         surprises: Tensor,
+        critic: Weights | None = None,
     ) -> None:
         compute = compute.for_networks()
         self.count = len(starts.z)
@@ -114,10 +127,9 @@ class Dreamers:
         self._starts = [part.cpu().numpy() for part in (*starts, surprises)]
         # An accelerator is fastest with everything at once.
         self._job_size = JOB_DREAMS if compute.device.type == "cpu" else 64 * JOB_DREAMS
-        build = partial(_build, memory, controller, codec, compute.device)
-        self._shared = Shared(
-            seeding.fingerprint(memory.key, controller.key, codec.n_outputs), build
-        )
+        build = partial(_build, memory, controller, codec, critic, compute.device)
+        parts = memory.key, controller.key, codec.n_outputs, critic and critic.key
+        self._shared = Shared(seeding.fingerprint(*parts), build)
 
     def returns(
         self, candidates: np.ndarray, rows: np.ndarray, trial: Trial, rng: np.random.Generator
@@ -132,11 +144,16 @@ class Dreamers:
 
 
 def _build(
-    memory: Weights, controller: Weights, codec: ActionCodec, device: torch.device
+    memory: Weights,
+    controller: Weights,
+    codec: ActionCodec,
+    critic: Weights | None,
+    device: torch.device,
 ) -> Models:
     model = checkpoints.memory_from(memory)
     steering = checkpoints.controller_from(controller, model, codec)
-    return Models(checkpoints.place(model, device), steering.to(device), codec)
+    valuing = None if critic is None else checkpoints.critic_from(critic).to(device)
+    return Models(checkpoints.place(model, device), steering.to(device), codec, valuing)
 
 
 def _dream(models: Models, job: tuple[list[np.ndarray], Trial, np.random.Generator]) -> np.ndarray:

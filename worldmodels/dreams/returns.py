@@ -16,18 +16,37 @@ class Objective:
     cap: float | None = None
     cap_window: int = 1
     tail: int = 0  # steps past the horizon for which the last reward is taken to go on
+    discount: float = 1.0
 
 
-def returns(trajectory: Trajectory, objective: Objective) -> Tensor:
-    """sum_t r_t prod_{s<t} (1 - ended_s), `[B]`."""
+def returns(trajectory: Trajectory, objective: Objective, value: Tensor | float = 0.0) -> Tensor:
+    """sum_t r_t prod_{s<t} discount (1 - ended_s), `[B]`, with the last state's `value` as one
+    more reward."""
     rewards = trajectory.reward
     if objective.reward_range is not None:
         rewards = rewards.clamp(*objective.reward_range)
-    alive = (1 - trajectory.ended).cumprod(1)
+    alive = (objective.discount * (1 - trajectory.ended)).cumprod(1)
+    beyond = alive[:, -1] * value
     tail = (alive[:, -1:] * rewards[:, -1:]).expand(-1, objective.tail)
     rewards = torch.cat([rewards[:, :1], rewards[:, 1:] * alive[:, :-1], tail], 1)
     if objective.cap is None:
-        return rewards.sum(1)
+        return rewards.sum(1) + beyond
     windows = rewards.split(objective.cap_window, 1)
     capped = [part.sum(1).clamp(max=objective.cap * part.shape[1]) for part in windows]
-    return torch.stack(capped).sum(0)
+    return torch.stack(capped).sum(0) + beyond
+
+
+def lambda_returns(
+    rewards: Tensor, onward: Tensor, values: Tensor, trace: Tensor | float
+) -> Tensor:
+    """G_t = r_t + onward_t ((1 - trace_t) v_t + trace_t G_{t+1}), and G_T = v_{T-1}. All `[B, T]`.
+
+    v_t is the value of what follows step t, and `onward` is the discount times the chance that the
+    episode goes on.
+    """
+    kept = onward * trace
+    own = rewards + (onward - kept) * values
+    later = [values[:, -1]]
+    for now, share in zip(own.unbind(1)[::-1], kept.unbind(1)[::-1], strict=True):
+        later.append(torch.addcmul(now, share, later[-1]))
+    return torch.stack(later[:0:-1], 1)

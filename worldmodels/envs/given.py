@@ -44,8 +44,11 @@ def registered(env: Environment, kwargs: Mapping[str, Any], *, sent: bool) -> It
             )
         kind = re.sub(r"\W", "_", type(first.unwrapped).__name__)
         limit = first.spec.max_episode_steps if first.spec else None
+        threshold = first.spec.reward_threshold if first.spec else None
     name = f"{NAMESPACE}/{kind}-v0"
-    gym.register(name, maker, max_episode_steps=limit, disable_env_checker=True)
+    gym.register(
+        name, maker, reward_threshold=threshold, max_episode_steps=limit, disable_env_checker=True
+    )
     try:
         yield name
     finally:

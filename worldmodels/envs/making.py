@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -72,6 +73,11 @@ def is_headless() -> bool:
     """There, SDL prints complaints of its own while it looks for a display."""
     names = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
     return sys.platform == "linux" and not any(map(os.environ.get, names))
+
+
+def could_name(text: str) -> bool:
+    """Whether it is registered, or has the form of an id, such as "Name-v0" or "module:name"."""
+    return text in gym.registry or bool(re.search(r"-v\d+$|^[\w.]{2,}:\w", text))
 
 
 def registration(name: str) -> Any:

@@ -9,13 +9,12 @@ import numpy as np
 
 from worldmodels.config.schema import General
 from worldmodels.envs.adapter import Adapter
-from worldmodels.envs.description import can_draw, describe, flat_size, leaves
+from worldmodels.envs.description import can_draw, describe
 from worldmodels.envs.guard import Guard
 from worldmodels.envs.making import CannotMake, make_env
 from worldmodels.envs.observation import FLOAT32_MAX, NOT_FINITE, NotFinite, Preprocessor
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
-from worldmodels.task import is_image
 
 
 class Simulator:
@@ -149,15 +148,3 @@ class Simulator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def vector_size_if_blind(general: General) -> int | None:
-    """The observation's length, if the environment has neither an image nor a way to draw one."""
-    guard = Guard(general.step_timeout)
-    env = guard.call(make_env, general)
-    space = env.observation_space
-    draws = can_draw(env)
-    guard.doing("while it was closed")
-    guard.call(env.close)
-    images = any(is_image(part.shape) for _, part in leaves(space))
-    return None if images or draws else flat_size(space)

@@ -19,8 +19,8 @@ class ActionCodec:
         self.choices = [] if space.continuous else space.choices
         self.n_features = sum(self.choices) or space.dim
         # A choice between two needs one output; any other, one for each option.
-        self._widths = [1 if size == 2 else size for size in self.choices]
-        self.n_outputs = action_map.n_outputs if action_map else sum(self._widths) or space.dim
+        self.widths = [1 if size == 2 else size for size in self.choices]
+        self.n_outputs = action_map.n_outputs if action_map else sum(self.widths) or space.dim
         low, high = space.bounds
         bounded = np.isfinite(low) & np.isfinite(high)
         lowest, highest = np.where(bounded, low, -1), np.where(bounded, high, 1)
@@ -31,6 +31,10 @@ class ActionCodec:
             "centre": np.where(bounded, (lowest + highest) / 2, np.clip(0, low, high)),
             "reach": (highest - lowest) / 2,
         }
+        # The commonest space, and dreams take millions of steps in it.
+        self._plain = (
+            space.continuous and not action_map and (-low == 1).all() and (high == 1).all()
+        )
         self._cache: dict[Any, list[Tensor]] = {}
 
     def _on(self, like: Tensor) -> list[Tensor]:
@@ -61,6 +65,8 @@ class ActionCodec:
 
     def features(self, actions: Tensor) -> Tensor:
         """`[..., A]` as M takes it: one-hot choices, or numbers scaled to [-1, 1]."""
+        if self._plain:
+            return actions
         low, _, _, centre, reach = self._on(actions)
         if self.space.continuous:
             return (actions - centre) / reach.clamp(min=1e-8)
@@ -73,9 +79,11 @@ class ActionCodec:
 
     def actions(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
         """The actions `[..., A]` that C's outputs stand for. Noise is added after the tanh."""
+        if self._plain and noise is None:
+            return outputs.tanh()
         low, high, bounded, centre, reach = self._on(outputs)
         if not self.space.continuous:
-            parts = (outputs if noise is None else outputs + noise).split(self._widths, -1)
+            parts = (outputs if noise is None else outputs + noise).split(self.widths, -1)
             chosen = [
                 (part[..., 0] > 0).long() if size == 2 else part.argmax(-1)
                 for part, size in zip(parts, self.choices, strict=True)

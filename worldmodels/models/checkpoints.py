@@ -13,6 +13,7 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.models import descent
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import Controller
+from worldmodels.models.critic import Critic
 from worldmodels.models.kinds import Sizes, new_controller, new_memory, new_vae
 from worldmodels.models.memory import Memory
 from worldmodels.models.vision import Vision
@@ -33,6 +34,10 @@ def memory_from(weights: Weights) -> Memory:
 def controller_from(weights: Weights, memory: Memory, codec: ActionCodec) -> Controller:
     sizes = controller_sizes(memory, codec) | weights.meta.get("model", {})
     return restore(new_controller, replace(weights, meta={"model": sizes}))
+
+
+def critic_from(weights: Weights) -> Critic:
+    return restore(lambda sizes: Critic(**sizes), weights)
 
 
 def controller_sizes(memory: Memory, codec: ActionCodec) -> dict[str, int]:

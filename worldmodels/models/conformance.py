@@ -16,7 +16,7 @@ BATCH = 3
 @torch.no_grad()
 def check(model: Vision | Memory | Controller, sizes: Mapping[str, Any]) -> None:
     """Raises whatever the model does, or a `ValueError`."""
-    if not list(model.parameters()):
+    if not list(model.parameters()) and not isinstance(model, Vision):
         raise ValueError("it has no parameters")
     model.eval()
     if isinstance(model, Vision):
@@ -39,8 +39,9 @@ def _check_memory(model: Memory, latent_dim: int) -> None:
     state, prediction = model.step(first, torch.zeros(BATCH, latent_dim), action)
     _expect("step, as the state,", state, *first.shape)
     _expect("features", model.features(state), BATCH, model.hidden_units)
-    _expect("step, as the reward,", prediction.reward, BATCH)
-    _expect("step, as end_logit,", prediction.end_logit, BATCH)
+    outcome = prediction.outcome(torch.zeros(BATCH, latent_dim))
+    _expect("step, as the reward,", outcome.reward, BATCH)
+    _expect("step, as end_logit,", outcome.end_logit, BATCH)
     for name, part in prediction.z._asdict().items():
         _expect(f"step, as z's {name},", part, BATCH, prediction.z.mean.shape[-2], latent_dim)
 

@@ -1,9 +1,13 @@
 """C: from the features [z, h] to outputs, which an `ActionCodec` turns into actions."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, jacrev, vmap
+
+from worldmodels.models.layers import Standardise, dense, linear
 
 SENSITIVITY_SAMPLES = 256
 
@@ -13,6 +17,11 @@ class Controller(nn.Module):
 
     A search sees only flat vectors of its parameters.
     """
+
+    def with_spread(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and for each the logit of how widely it is sampled in training."""
+        outputs = self(features)
+        return outputs, torch.zeros_like(outputs)
 
     def flat(self) -> np.ndarray:
         """Its own parameters, `[N]`."""
@@ -62,6 +71,40 @@ class LinearController(Controller):
         variances, axes = np.linalg.eigh(centred.T @ centred / len(features))
         scaled = _half_whitened(axes[:, ::-1][:, :count], variances[::-1][:count])
         return np.block([[scaled, np.zeros((len(scaled), 1))], [-centre @ scaled, 1]])
+
+
+class MlpController(Controller):
+    """Hidden layers, which `train-ac` trains, under a linear read-out, which a search sees."""
+
+    def __init__(self, n_features: int, n_outputs: int, hidden_layers: Sequence[int] = ()) -> None:
+        super().__init__()
+        width = [n_features, *hidden_layers][-1]
+        self.hidden = nn.Sequential(
+            Standardise(n_features), *dense(n_features, hidden_layers, norm=True)
+        )
+        self.read_out = LinearController(width, n_outputs)
+        self.spread = linear(width, n_outputs, gain=0.01)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.read_out(self.hidden(features))
+
+    def with_spread(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.hidden(features)
+        return self.read_out(hidden), self.spread(hidden)
+
+    def flat(self) -> np.ndarray:
+        return self.read_out.flat()
+
+    def set_flat(self, parameters: np.ndarray) -> None:
+        self.read_out.set_flat(parameters)
+
+    def population(self, parameters: Tensor, features: Tensor) -> Tensor:
+        return self.read_out.population(parameters, self.hidden(features))
+
+    @torch.no_grad()
+    def directions(self, parameters: np.ndarray, features: np.ndarray, count: int) -> np.ndarray:
+        hidden = self.hidden(torch.from_numpy(features)).numpy()
+        return self.read_out.directions(parameters, hidden, count)
 
 
 def _half_whitened(axes: np.ndarray, variances: np.ndarray) -> np.ndarray:

@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 from worldmodels.config import trust
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import conformance
-from worldmodels.models.controller import Controller, LinearController
+from worldmodels.models.change_lstm import ChangeLstm
+from worldmodels.models.controller import Controller, LinearController, MlpController
 from worldmodels.models.keypoints import KeypointVae
 from worldmodels.models.mdn_rnn import MdnLstm
 from worldmodels.models.memory import Memory
 from worldmodels.models.patches import PatchVae
-from worldmodels.models.vae import ConvVae, DenseVae
+from worldmodels.models.vae import ConvVae, DenseVae, Numbers
 from worldmodels.models.vision import Vision
 from worldmodels.task import ActionSpace
 
@@ -24,9 +25,15 @@ Part = TypeVar("Part", Vision, Memory, Controller)
 Sizes = Mapping[str, Any]
 
 KINDS: dict[type, dict[str, Any]] = {
-    Vision: {"dense": DenseVae, "conv": ConvVae, "patches": PatchVae, "keypoints": KeypointVae},
-    Memory: {"mdn_lstm": MdnLstm},
-    Controller: {"linear": LinearController},
+    Vision: {
+        "numbers": Numbers,
+        "dense": DenseVae,
+        "conv": ConvVae,
+        "patches": PatchVae,
+        "keypoints": KeypointVae,
+    },
+    Memory: {"mdn_lstm": MdnLstm, "change_lstm": ChangeLstm},
+    Controller: {"linear": LinearController, "mlp": MlpController},
 }
 
 
@@ -45,7 +52,7 @@ def new_memory(sizes: Sizes) -> Memory:
 
 
 def new_controller(sizes: Sizes) -> Controller:
-    return _new(Controller, "linear", sizes)
+    return _new(Controller, "mlp" if sizes.get("hidden_layers") else "linear", sizes)
 
 
 def find(interface: type[Part], name: str) -> type[Part]:

@@ -2,12 +2,13 @@
 
 import math
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from worldmodels.models.actions import ActionCodec
+from worldmodels.models.layers import Units
 from worldmodels.task import ActionSpace
 
 
@@ -27,6 +28,8 @@ class Mixture(NamedTuple):
     def log_prob(self, z: Tensor) -> Tensor:
         """log sum_k pi_k N(z | mean_k, std_k) for each dimension, `[..., Z]`."""
         deviations = (z.unsqueeze(-2) - self.mean) * (-self.log_std).exp()
+        if self.mean.shape[-2] == 1:
+            return -(deviations.square() / 2 + self.log_std).squeeze(-2) - math.log(2 * math.pi) / 2
         joint = self.logits.log_softmax(-2) - deviations.square() / 2 - self.log_std
         return joint.logsumexp(-2) - math.log(2 * math.pi) / 2
 
@@ -39,9 +42,9 @@ class Mixture(NamedTuple):
 
     def blend(self, temperature: float, normal: Tensor) -> Tensor:
         """The mixture's mean plus noise at its mean deviation. Smooth in its inputs, so that
-        similar controllers get similar dreams."""
+        similar controllers get similar dreams. No gradient passes through the deviation."""
         mean, std = self.summary()
-        return mean + math.sqrt(temperature) * std * normal
+        return torch.addcmul(mean, std.detach(), normal, value=math.sqrt(temperature))
 
     def average(self) -> Tensor:
         """The mean, `[..., Z]`."""
@@ -51,16 +54,41 @@ class Mixture(NamedTuple):
 
     def summary(self) -> tuple[Tensor, Tensor]:
         """The mean, and the components' mean deviation, `[..., Z]` each."""
+        if self.mean.shape[-2] == 1:
+            return self.mean.squeeze(-2), self.log_std.squeeze(-2).exp()
         weights = self.logits.softmax(-2)
         return (weights * self.mean).sum(-2), (weights * self.log_std.exp()).sum(-2)
 
 
+class Outcome(NamedTuple):
+    reward: Tensor  # [...]
+    end_logit: Tensor  # [...]
+
+
+class Expectation(Protocol):
+    """What follows an action: the next z, and then a reward and perhaps the end."""
+
+    @property
+    def z(self) -> Mixture: ...
+
+    def outcome(self, next_z: Tensor) -> Outcome: ...
+
+    def judge(self, next_z: Tensor, rewards: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
+        """Its loss on the real `rewards`, measured in `unit`, and its end logit."""
+
+
 class Prediction(NamedTuple):
-    """What follows an action."""
+    """An expectation whose outcome does not depend on which z comes next."""
 
     z: Mixture
     reward: Tensor  # [...]
     end_logit: Tensor  # [...]
+
+    def outcome(self, next_z: Tensor) -> Outcome:
+        return Outcome(self.reward, self.end_logit)
+
+    def judge(self, next_z: Tensor, rewards: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
+        return ((self.reward - rewards) / unit).square(), self.end_logit
 
 
 class Memory(nn.Module):
@@ -85,7 +113,7 @@ class Memory(nn.Module):
         """The state at an episode's start, `[B, ...]`."""
         raise NotImplementedError
 
-    def step(self, state: Tensor, z: Tensor, action: Tensor) -> tuple[Tensor, Prediction]:
+    def step(self, state: Tensor, z: Tensor, action: Tensor) -> tuple[Tensor, Expectation]:
         """Take in a latent `[B, Z]` and the action `[B, A]` that followed it."""
         raise NotImplementedError
 
@@ -101,14 +129,20 @@ class Memory(nn.Module):
         """`step`, for a caller that needs no prediction."""
         return self.step(state, z, action)[0]
 
-    def unroll(self, state: Tensor, z: Tensor, actions: Tensor) -> tuple[Tensor, Prediction]:
-        """`step` along `[B, T, ...]`: the last state, and every prediction."""
+    def unroll(self, state: Tensor, z: Tensor, actions: Tensor) -> tuple[Tensor, Expectation]:
+        """`step` along `[B, T, ...]`: the last state, and every prediction. A kind whose `step`
+        gives no `Prediction` must replace it."""
         steps = []
         for latent, action in zip(z.unbind(1), actions.unbind(1), strict=True):
-            state, (mixture, reward, end_logit) = self.step(state, latent, action)
-            steps.append((*mixture, reward, end_logit))
+            state, expected = self.step(state, latent, action)
+            steps.append((*expected.z, *expected.outcome(latent)))
         *parts, reward, end_logit = (torch.stack(x, 1) for x in zip(*steps, strict=True))
         return state, Prediction(Mixture(*parts), reward, end_logit)
+
+    def fit_units(self, units: Units, *, trained: bool) -> None:
+        """Called before each round's training, if that carries on from the last."""
+        std = float(units.rewards.std(correction=0))
+        self.rescale_rewards(float(units.rewards.mean()), std or 1.0, trained=trained)
 
     def rescale_rewards(self, mean: float, std: float, *, trained: bool) -> None:
         """Take the recorded rewards' units, unless that would change what has been learned."""

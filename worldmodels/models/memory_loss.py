@@ -24,12 +24,19 @@ class Losses(NamedTuple):
     """Means over the steps that exist."""
 
     nll: Tensor  # of the next latent, for each dimension
-    reward: Tensor  # squared error, in variances of the reward
+    reward: Tensor  # squared error in variances of the reward, or a kind's own loss
     termination: Tensor  # cross-entropy
     drift: Tensor  # squared error of the latents that M predicts from its own, for each dimension
 
 
-def memory_losses(model: Memory, batch: Batch, open_loop_steps: int = 0) -> Losses:
+class Weighting(NamedTuple):
+    beta: float
+    change_std: Tensor  # [Z], the unit of the variances
+
+
+def memory_losses(
+    model: Memory, batch: Batch, open_loop_steps: int = 0, weighting: Weighting | None = None
+) -> Losses:
     """In the last `open_loop_steps`, M is fed its own mean, as it is in a dream.
 
     But it is shown whatever the actor looked at. An informed action gives away what M has not seen:
@@ -38,29 +45,48 @@ def memory_losses(model: Memory, batch: Batch, open_loop_steps: int = 0) -> Loss
     z = batch.z
     seen = batch.actions.shape[1] - open_loop_steps
     state, watched = model.unroll(model.initial(len(z)), z[:, :seen], batch.actions[:, :seen])
-    nll = -watched.z.log_prob(z[:, 1 : seen + 1]).mean(-1)
-    rewards = [watched.reward]
-    end_logits = [watched.end_logit]
+    nll = -watched.z.log_prob(z[:, 1 : seen + 1])
+    if weighting is not None:
+        nll = _weighted(nll, watched.z, batch.next_mask[:, :seen], weighting)
+    nll = nll.mean(-1)
+    unit = model.reward_std
+    following = _following(watched.z, z[:, 1 : seen + 1], batch.next_mask[:, :seen])
+    judged = [watched.judge(following, batch.rewards[:, :seen], unit)]
     drifts = [nll[:, :0]]
     dreamt = Mixture(*(part[:, -1] for part in watched.z)).average()
     for t in range(seen, seen + open_loop_steps):
         if batch.informed is not None:
             dreamt = torch.where(batch.informed[:, t, None], z[:, t], dreamt)
-        state, prediction = model.step(state, dreamt, batch.actions[:, t])
-        dreamt = prediction.z.average()
-        rewards.append(prediction.reward[:, None])
-        end_logits.append(prediction.end_logit[:, None])
+        state, expected = model.step(state, dreamt, batch.actions[:, t])
+        dreamt = expected.z.average()
+        missed, end_logit = expected.judge(dreamt, batch.rewards[:, t], unit)
+        judged.append((missed[:, None], end_logit[:, None]))
         drifts.append((dreamt - z[:, t + 1]).square().mean(-1, keepdim=True))
-    missed = (torch.cat(rewards, 1) - batch.rewards) / model.reward_std
-    ended = binary_cross_entropy_with_logits(
-        torch.cat(end_logits, 1), batch.terminated.float(), reduction="none"
-    )
+    missed, end_logits = (torch.cat(parts, 1) for parts in zip(*judged, strict=True))
+    ended = binary_cross_entropy_with_logits(end_logits, batch.terminated.float(), reduction="none")
     return Losses(
         _mean(nll, batch.next_mask[:, :seen]),
-        _mean(missed.square(), batch.mask),
+        _mean(missed, batch.mask),
         _mean(ended, batch.mask),
         _mean(torch.cat(drifts, 1), batch.next_mask[:, seen:]),
     )
+
+
+def _following(expected: Mixture, z: Tensor, known: Tensor) -> Tensor:
+    """The next z. Where none was recorded, as after some last steps, M's own."""
+    return z if known.all() else torch.where(known[..., None], z, expected.average().detach())
+
+
+def _weighted(nll: Tensor, expected: Mixture, mask: Tensor, weighting: Weighting) -> Tensor:
+    """Beta-NLL (Seitzer et al. 2022): each dimension counts as its predicted variance^beta.
+
+    Plain NLL spends M on what it predicts well already, and gives up on the rest.
+    """
+    with torch.no_grad():
+        log_std = expected._replace(mean=expected.log_std).average()
+        weights = (2 * weighting.beta * (log_std - weighting.change_std.log())).exp()
+        weights /= _mean(weights.mean(-1), mask).clamp(min=1e-12)
+    return nll * weights
 
 
 def repeat_last_nll(batch: Batch, *, fit_spread: bool) -> Tensor:

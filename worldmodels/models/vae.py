@@ -1,13 +1,15 @@
-"""The plain kinds of V: dense for vectors, and convolutional for frames."""
+"""The plain kinds of V: dense or none at all for vectors, and convolutional for frames."""
 
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from worldmodels.models.vision import Vision
 
 DENSE_WIDTH = 256
+EXACT_LOG_VAR = -30.0
 
 
 class DenseVae(Vision):
@@ -16,6 +18,19 @@ class DenseVae(Vision):
         (length,) = state_shape
         self.encoder = _dense(length, 2 * latent_dim)
         self.decoder = _dense(latent_dim, length)
+
+
+class Numbers(Vision):
+    """z is the vector itself, standardised. There is nothing to train."""
+
+    def __init__(self, state_shape: Sequence[int], latent_dim: int) -> None:
+        super().__init__(state_shape, latent_dim)
+        if tuple(state_shape) != (latent_dim,):
+            raise ValueError("general.state_shape must be [vae_training.latent_space_dim]")
+        self.decoder = nn.Identity()
+
+    def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, torch.full_like(x, EXACT_LOG_VAR)
 
 
 class Convolutional(Vision):

@@ -31,6 +31,8 @@ def published_scores(env_id: str) -> dict[str, float]:
 
 def learning_curve(rows: Sequence[Mapping[str, str]], config: Config) -> Figure:
     """From the rows of rounds.csv."""
+    if config.has_critic_stage:
+        return _by_steps(rows, config) if config.general.game_name else _dreamt(rows)
     rounds, mean, std, dream, real = (
         column(rows, name)
         for name in ("round", "return_mean", "return_std", "dream_score", "real_score")
@@ -59,4 +61,33 @@ def learning_curve(rows: Sequence[Mapping[str, str]], config: Config) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend(loc="lower right", framealpha=0.6, fontsize="small")
+    return figure
+
+
+def _by_steps(rows: Sequence[Mapping[str, str]], config: Config) -> Figure:
+    steps, played, mean, std = (
+        column(rows, name) for name in ("env_steps", "train_return", "return_mean", "return_std")
+    )
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(steps, played, label="recent episodes, exploring")
+    axes.errorbar(steps, mean, std, fmt="o", capsize=3, label="validation: mean ± deviation")
+    if (best := best_row(rows)) is not None:
+        axes.plot(steps[best], mean[best], "*", ms=16, zorder=3, label=f"kept: {mean[best]:.1f}")
+    if (goal := config.run.stop_at) is not None:
+        axes.axhline(goal, color="dimgrey", linestyle="--", label=f"stops at {goal:g}")
+    axes.set(xlabel="real steps, without validation", ylabel="return", xlim=(0, None))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(alpha=0.3)
+    axes.legend(framealpha=0.6, fontsize="small")
+    return figure
+
+
+def _dreamt(rows: Sequence[Mapping[str, str]]) -> Figure:
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(column(rows, "round"), column(rows, "dream_score"), ".-")
+    axes.set(title="With no simulator, only the dream can tell", xlabel="round")
+    axes.set_ylabel("discounted return in the dream")
+    axes.grid(alpha=0.3)
     return figure

@@ -10,6 +10,11 @@ from worldmodels.reporting.probes import HorizonErrors
 from worldmodels.store.metrics import best_row, column
 
 Rows = Sequence[Mapping[str, str]]
+NO_SIGNAL = (
+    "No reward has been met: every step so far was worth the same, so there is nothing to learn.",
+    "Try more --steps, a general.action_repeat of 4, a reward that shows progress, or adding "
+    "episodes that reach the goal with `wm import`.",
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Evidence:
     unexplained: float | None = None
     errors: HorizonErrors | None = None
     rewards_vary: bool = True
+    has_signal: bool = True
+    by_steps: bool = False  # the run has a budget of steps, and C has a critic
     explorer_returns: Sequence[float] = field(default_factory=list)
 
 
@@ -33,7 +40,9 @@ class Finding(NamedTuple):
 
 def findings(evidence: Evidence) -> list[Finding]:
     """In the order of the pipeline, since each stage is only as good as the one before."""
-    return [*_about_v(evidence), *_about_m(evidence), *_about_c(evidence)]
+    about_c = _about_trained_c if evidence.by_steps else _about_c
+    signal = [] if evidence.has_signal else [Finding("Rewards", *NO_SIGNAL)]
+    return [*signal, *_about_v(evidence), *_about_m(evidence), *about_c(evidence)]
 
 
 def _best(rows: Rows, name: str) -> float:
@@ -119,3 +128,18 @@ def _about_c(evidence: Evidence) -> Iterator[Finding]:
     spread = column(evidence.rounds, "return_std")[best]
     if 0 < best == len(returns) - 1 and (returns[best] - returns[:-1] > spread / 2).all():
         yield Finding("C", "The agent was still improving in the last round.", "Raise run.rounds.")
+
+
+def _about_trained_c(evidence: Evidence) -> Iterator[Finding]:
+    played = column(evidence.rounds, "train_return")
+    if len(played) < 8 or not evidence.has_signal or best_row(evidence.rounds) is None:
+        return
+    first, _, third, last = (quarter.mean() for quarter in np.array_split(played, 4))
+    if np.nanmax(column(evidence.rounds, "return_mean")) <= played[0]:
+        yield Finding(
+            "C",
+            f"No agent beat the {played[0]:.1f} of random play.",
+            "Mend V and M first. Then raise --steps or ac_training.updates.",
+        )
+    elif last - third > 0.1 * abs(last - first):
+        yield Finding("C", "Returns were still rising at the end.", "Raise --steps to carry on.")

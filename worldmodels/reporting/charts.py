@@ -10,6 +10,7 @@ from worldmodels.reporting.probes import HorizonErrors
 from worldmodels.store.metrics import column
 
 Rows = Sequence[Mapping[str, str]]
+MAX_DIVIDERS = 16
 _LOSSES = {"train_loss": "training", "val_loss": "held out"}
 
 
@@ -21,13 +22,16 @@ def training_curves(vae: Rows, memory: Rows, controller: Rows) -> Figure:
         (memory, _LOSSES, "M: loss", "epoch"),
         (controller, {"max": "best", "mean": "mean"}, "C: the population's return", "generation"),
     ]
-    for axes, (rows, lines, title, unit) in zip(figure.subplots(1, 3), panels, strict=True):
+    panels = [panel for panel in panels if panel[0]] or panels
+    (row,) = figure.subplots(1, len(panels), squeeze=False)
+    for axes, (rows, lines, title, unit) in zip(row, panels, strict=True):
         for name, label in lines.items():
             style = ".-" if len(rows) < 50 else "-"
-            axes.plot(np.arange(len(rows)) + 1, column(rows, name), style, label=label, lw=1)
-        for place in range(1, len(rows)):
-            if rows[place].get("job") != rows[place - 1].get("job"):
-                axes.axvline(place + 0.5, color="lightgrey", lw=1, zorder=0)
+            if not rows or name in rows[0]:
+                axes.plot(np.arange(len(rows)) + 1, column(rows, name), style, label=label, lw=1)
+        changes = [n for n in range(1, len(rows)) if rows[n].get("job") != rows[n - 1].get("job")]
+        for place in changes if len(changes) <= MAX_DIVIDERS else ():
+            axes.axvline(place + 0.5, color="lightgrey", lw=1, zorder=0)
         axes.set(title=title, xlabel=unit)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         axes.legend(fontsize="small")

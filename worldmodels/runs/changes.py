@@ -25,6 +25,7 @@ INTERFACES: dict[str, Any] = {
 def check_changes(run: RunFolder) -> None:
     """Against what the folder holds, for any command that writes to it."""
     networks = {"vae_training": run.vae, "rnn_training": run.memory, "es_training": run.controller}
+    networks["ac_training"] = run.control_state
     for section, file in networks.items():
         for key in getattr(run.config, section).keys_with(Shapes):
             if f"{section}.{key}" in run.changes and file.exists():
@@ -65,12 +66,13 @@ def check_remaining_work(run: RunFolder, more_to_learn: bool = False) -> None:
         unused = key == "run.rounds" or key.partition(".")[0] in config.unused_sections()
         if replays and begun and unused:
             raise _refusal(run, key, f"{config.run.learner} does not use it")
-        if key == "run.rounds" and config.run.rounds < run.round:
+        if key in ("run.rounds", "run.steps") and config.rounds < run.round:
             raise _refusal(run, key, f"this run has reached round {run.round}")
         if begun and key in fixed:
             raise _refusal(run, key, "this run has begun")
         if run.finished and not more_to_learn and key not in Config.keys_for(Affects.CLOSING):
-            remedy = ", raise its limit" if replays else ", raise run.rounds"
+            limit = "run.steps" if config.run.steps else "run.rounds"
+            remedy = ", raise its limit" if replays else f", raise {limit}"
             raise _refusal(run, key, "this run is finished", remedy)
 
 

@@ -10,9 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from worldmodels.config import trust
-from worldmodels.config.loading import ConfigSource, began_with, load, preset_names, validate
+from worldmodels.config.loading import (
+    ConfigSource,
+    began_with,
+    load,
+    preset_names,
+    read_text,
+    validate,
+)
 from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.schema import Config, General
+from worldmodels.config.writing import as_toml, edited
 from worldmodels.envs import given
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
@@ -25,6 +33,7 @@ from worldmodels.workers.compute import Compute
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
+CONFIG_FILE = "config.toml"
 AGENT_FILE = "agent.safetensors"
 LATEST_FILE = "latest.safetensors"
 STATE_FILE = "resume/learner.safetensors"
@@ -40,6 +49,7 @@ class RunFolder:
     changes: dict[str, Any] = field(default_factory=dict)  # the stored values of changed settings
     compute: Compute = field(default_factory=Compute)
     warnings: tuple[str, ...] = ()  # from loading the config
+    editable: bool = False  # it has a CONFIG_FILE, which the user may change
 
     def __post_init__(self) -> None:
         self.rollouts = self.path / "rollouts.h5"
@@ -49,6 +59,8 @@ class RunFolder:
         self.controller = self.file(self.config.es_training.mind_path)
         self.best = self.path / AGENT_FILE
         self.latest = self.path / LATEST_FILE  # of a learner on the replay buffer
+        self.memory_state = self.path / "resume/carried_memory.safetensors"
+        self.control_state = self.path / "resume/actor_critic.safetensors"
         self.logs = Logs(self.path, self.config)
         self.seed = self.config.general.seed
 
@@ -61,27 +73,40 @@ class RunFolder:
             raise WorldModelsError(f"{path} is a file, but a run folder is needed here.")
         overrides = overrides or {}
         stored = _read_run_file(path)
+        own = stored.config if stored is not None else None
         if source is None and stored is not None:
-            run = replace(stored, **load(stored.config, overrides)._asdict())
+            own = stored._edited()
+            run = replace(stored, **load(own, overrides)._asdict())
         else:
             chosen = DEFAULT_PRESET if source is None else source
             preset = str(chosen) if chosen in preset_names() else ""
             run = cls(path, preset=preset, **load(chosen, overrides)._asdict())
         for key, code in run.config.code().items():
             named = source is not None or key in overrides
-            if named or (stored is not None and trust.is_granted(stored.config.code()[key])):
+            if named or (own is not None and trust.is_granted(own.code()[key])):
                 trust.grant(code)
         if stored is None:
             return run
         if source is None or not (run.preset and stored._is_of(run.preset)):
             changes = stored.config.differences(run.config)
-            return replace(run, round=stored.round, evolved=stored.evolved, changes=changes)
+            progress = {name: getattr(stored, name) for name in ("round", "evolved", "editable")}
+            return replace(run, changes=changes, **progress)
         # The command that began a run resumes it, however its preset has been tuned since.
         resumed = replace(cls.read(path, None, overrides), preset=run.preset)
-        if own := resumed.config.differences(run.config):
-            kept = ", ".join(f"{key} = {value!r}" for key, value in own.items())
+        if differing := resumed.config.differences(run.config):
+            kept = ", ".join(f"{key} = {value!r}" for key, value in differing.items())
             resumed.warnings += (f"{path} keeps its own settings, not {run.preset}'s: {kept}",)
         return resumed
+
+    def _edited(self) -> Config:
+        """The config in the file for the user to edit, if there is one."""
+        file = self.path / CONFIG_FILE
+        if not (self.editable and file.exists()):
+            return self.config
+        try:
+            return load(file, {}).config
+        except WorldModelsError as error:
+            raise WorldModelsError(f"Cannot use {file}: {error}") from error
 
     def _is_of(self, preset: str) -> bool:
         return began_with(preset, self.config) if self.preset is None else self.preset == preset
@@ -95,16 +120,21 @@ class RunFolder:
             files += [self.vae, self.memory, self.controller]
             return [self.round, *(file.exists() and file.stat().st_mtime_ns for file in files)]
 
-        file = self.path / RUN_FILE
-        stored = file.read_bytes() if file.exists() else None
+        editable = self.path / CONFIG_FILE
+        files = [self.path / RUN_FILE, *([editable] if self.editable else [])]
+        stored = {file: file.read_bytes() if file.exists() else None for file in files}
         before = made()
+        if self.editable and not editable.exists():
+            write_bytes(editable, as_toml(self.config).encode())
+        elif self.editable and (changed := self.config.differences(self._edited())):
+            write_bytes(editable, edited(read_text(editable), changed).encode())
         self.save()
         try:
             yield
         except WorldModelsError:
-            if made() == before:
+            for file, content in stored.items() if made() == before else ():
                 with suppress(WorldModelsError, OSError):
-                    file.unlink() if stored is None else write_bytes(file, stored)
+                    file.unlink() if content is None else write_bytes(file, content)
             raise
 
     def save(self) -> None:
@@ -113,6 +143,7 @@ class RunFolder:
             "round": self.round,
             "evolved": self.evolved,
             "preset": self.preset,
+            "editable": self.editable,
             "config": self.config.model_dump(mode="json"),
         }
         write_bytes(self.path / RUN_FILE, (json.dumps(content, indent=2) + "\n").encode())
@@ -127,7 +158,18 @@ class RunFolder:
         if (state := self.learning_state) is not None:
             with checkpoints.interpreting(state):
                 return self.config.learning.limit_reached(state.meta["games"], state.meta["frames"])
-        return self.evolved and self.round >= self.config.run.rounds
+        return self.evolved and (self.round >= self.config.rounds or self.stopped_early)
+
+    @property
+    def stopped_early(self) -> bool:
+        """The last round's agent has been shown to hold `run.stop_at`."""
+        if (wanted := self.config.run.stop_at) is None:
+            return False
+        return bool((metrics.column(self.logs.rows("rounds")[-1:], "holds") >= wanted).any())
+
+    def player_file(self, round_: int) -> Path:
+        """The agent that plays a round is from two before, so that play need not wait for C."""
+        return self.path / f"resume/player{round_ % 2}.safetensors"
 
     def require_trust(self, key: str) -> None:
         trust.require(self.config.code()[key], self.path / RUN_FILE, key)
@@ -200,7 +242,8 @@ def _read_run_file(folder: Path) -> RunFolder | None:
             raise WorldModelsError("it has a newer format: upgrade worldmodels to read it.")
         round_ = max(int(content["round"]), 1)
         config = validate(content["config"])
-        return RunFolder(folder, config, round_, bool(content["evolved"]), content.get("preset"))
+        run = RunFolder(folder, config, round_, bool(content["evolved"]), content.get("preset"))
+        return replace(run, editable=bool(content.get("editable")))
     except WorldModelsError as error:
         raise WorldModelsError(f"Cannot use {path}: {error}") from error
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from worldmodels.config.arguments import checked
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
@@ -34,8 +35,9 @@ PART_STEPS = 20_000
 Encoder = Callable[[np.ndarray], np.ndarray]  # states [B, ...] to mean and log variance [B, 2, Z]
 
 
+@checked
 def convert_data_with_vae(
-    vae: Any, recording: PathLike, output: PathLike, *, device: str = "cpu"
+    vae: Any, recording: PathLike, output: PathLike, *, device: str | int | torch.device = "cpu"
 ) -> Path:
     """Encode a recording with the V in a checkpoint file, or with a Keras encoder that takes
     frames from 0 to 1 and returns `[mean, log_var]`.
@@ -83,6 +85,18 @@ def _encoder(vae: Weights, device: torch.device) -> Encoder:
             return torch.stack(model.encode(torch.from_numpy(states).to(device)), 1).cpu().numpy()
 
     return encode
+
+
+def encode_episodes(vae: Weights, device: torch.device, episodes: list[Episode]) -> list[Episode]:
+    """What `convert` would store for them."""
+    encode = _encoder(vae, device)
+    encoded = []
+    for episode in episodes:
+        batches = (episode.states[first : first + BATCH] for first in range(0, len(episode), BATCH))
+        latents = np.concatenate([encode(batch) for batch in batches])
+        final = None if episode.final_state is None else encode(episode.final_state[None])[0]
+        encoded.append(replace(episode, states=latents, final_state=final))
+    return encoded
 
 
 def _write(

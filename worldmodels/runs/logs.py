@@ -35,7 +35,7 @@ class Logs:
     def mirroring(self) -> Iterator[None]:
         """Log to TensorBoard too, starting with whatever was logged before it was switched on."""
         folder = self._run_dir / "logs" / "tensorboard"
-        tables = "vae", "memory", "controller", "rounds", "learning", "games"
+        tables = "vae", "memory", "actor_critic", "controller", "rounds", "learning", "games"
         with TensorBoard(folder) as self._board:
             for name in () if folder.exists() else tables:
                 for step, row in enumerate(self.rows(name), 1):

@@ -44,8 +44,10 @@ def opened(
     writes: bool = True,
     only: Affects | None = None,
     check: Callable[[RunFolder], None] | None = None,
+    editable: bool = False,
 ) -> Iterator[RunFolder]:
-    """A command that is `only` a report, say, writes nothing and takes only a report's settings."""
+    """A command that is `only` a report, say, writes nothing and takes only a report's settings.
+    An `editable` folder gets its config as a commented file."""
     if (env := options.get("env")) is not None:
         with (
             naming_env(env, config, folder_for(config, run_dir), options) as named,
@@ -76,6 +78,7 @@ def opened(
         if writes:
             stack.enter_context(locked(path / ".lock", path))
             folder = RunFolder.read(path, config, overrides)  # the last holder may have changed it
+            folder.editable |= editable
         for warning in folder.warnings:
             log.warning(warning)
         for key, reason in folder.config.ignored().items():

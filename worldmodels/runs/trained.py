@@ -127,12 +127,13 @@ class TrainedRun:
         return torch.cat([self.vae.decode(part) for part in z.split(64)]).numpy()
 
     @contextmanager
-    def latents(self) -> Iterator[tuple[Recording, list[int]]]:
-        """A latent file of this V, and which of its episodes M was not trained on.
+    def latents(self, *, unseen: bool = False) -> Iterator[tuple[Recording, list[int]]]:
+        """A latent file of this V, and its held-out episodes, if they are to be `unseen` by M.
 
         The run's own may be gone, or be of a later V. Then a few episodes are encoded anew.
         """
-        for path in filter(Path.is_file, self._latent_files):
+        own = [] if unseen and self._saw_all else self._latent_files
+        for path in filter(Path.is_file, own):
             with Recording(path) as file:
                 made_by = file.header.meta.get("vae", self.vae_weights.identity)
                 if made_by == self.vae_weights.identity and len(file) > 1:
@@ -149,9 +150,18 @@ class TrainedRun:
 
     def samples(self) -> list[Episode]:
         """A few episodes that V and M were not trained on."""
-        return recorded_episodes(self.run, self.vae) or self.played(
-            range(4), SAMPLE_STEPS, fast=True
-        )
+        recorded = [] if self._saw_all else recorded_episodes(self.run, self.vae)
+        return recorded or self._new_samples
+
+    @property
+    def _saw_all(self) -> bool:
+        """M was trained on every recorded episode, since others can be played."""
+        config = self.run.config
+        return config.rnn_training.carry_on and bool(config.general.game_name)
+
+    @cached_property
+    def _new_samples(self) -> list[Episode]:
+        return self.played(range(4), SAMPLE_STEPS, fast=True)
 
     def played(self, seeds: range, steps: int, *, fast: bool = False) -> list[Episode]:
         """New episodes of at most `steps` decisions, by the agent or else by the explorer."""

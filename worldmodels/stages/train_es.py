@@ -12,8 +12,8 @@ from torch import Tensor
 from worldmodels import seeding
 from worldmodels.agents.jobs import Play, task_of
 from worldmodels.config.schema import at_round
-from worldmodels.dreams.dream import Sampling, Starts
-from worldmodels.dreams.jobs import Dreamers, Trial
+from worldmodels.dreams.dream import Starts
+from worldmodels.dreams.jobs import Dreamers, Trial, trial_of
 from worldmodels.dreams.returns import Objective
 from worldmodels.dreams.starts import random_moments, starts_and_surprises
 from worldmodels.envs import adapters
@@ -77,7 +77,7 @@ def train_es(
         dreamers = Dreamers(run.compute, memory, stored(), codec, starts, surprises)
         features = features_of(model, *starts).detach().cpu().numpy()
     seed = seeding.derive(run.seed, "search", run.round)
-    trial = trial_of(run)
+    trial = trial_of(run.config, run.round)
     if settings.world == "real" or dreamers is None:
         request = Play(run.env, checkpoints.bundle(vae, memory, stored()), (), fast=run.env.fast)
         fitness: Fitness = RealFitness(run.compute.workers, request, seed, settings.n_episodes)
@@ -130,14 +130,6 @@ def _job(run: RunFolder, meta: dict[str, Any], memory: Weights) -> str:
         same = clip == memory.meta.get("config", {}).get("reward_clip")
         elsewhere = None if same else {"reward_clip": clip}
     return seeding.fingerprint(meta, settings.fingerprint_values(), elsewhere)
-
-
-def trial_of(run: RunFolder) -> Trial:
-    es = run.config.es_training
-    rnn = run.config.rnn_training
-    cap = None if es.reward_cap is None else at_round(es.reward_cap, run.round)
-    objective = Objective(rnn.reward_clip, cap, es.cap_window, es.tail)
-    return Trial(es.horizon, Sampling(rnn.temperature, es.sampling), objective, es.action_noise)
 
 
 def _expected_return(

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.agents.jobs import task_of
 from worldmodels.config.schema import RnnTraining
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import kinds
@@ -19,12 +18,12 @@ from worldmodels.models.memory_loss import Batch, Losses, memory_losses, repeat_
 from worldmodels.plots.memory import MemoryVisualization
 from worldmodels.progress import log
 from worldmodels.runs.folder import RunFolder, require
+from worldmodels.runs.history import action_space_of
 from worldmodels.runs.latents import relative
 from worldmodels.store.batches import InformedSequences, Sequences, choose_episodes
 from worldmodels.store.pairing import check_latents
 from worldmodels.store.recording import Recording, open_all
 from worldmodels.store.writer import settle
-from worldmodels.task import ActionSpace
 from worldmodels.training.fit import (
     VALIDATION_BATCHES,
     Callback,
@@ -58,7 +57,7 @@ def train_mem(
             _warn_if_behind(file)
         sizes = {
             "latent_dim": files[0].header.state_shape[1],
-            "action_space": _action_space(run, files).model_dump(mode="json"),
+            "action_space": action_space_of(run, files).model_dump(mode="json"),
         } | settings.sizes()
         meta = {
             "model": sizes,
@@ -149,24 +148,6 @@ def _vae_identity(files: Sequence[Recording], vae: Weights | None) -> str | None
         paths = " and ".join(map(str, named.values()))
         raise WorldModelsError(f"{paths} were made with different VAEs. Run `wm convert` again.")
     return next(iter(named), None)
-
-
-def _action_space(run: RunFolder, files: Sequence[Recording]) -> ActionSpace:
-    """The files' own. Classic files name none: then the environment's, if their actions fit it."""
-    spaces = [file.action_space() for file in files]
-    candidates = [file.header.action_space for file in files if file.header.action_space]
-    if not candidates:
-        with suppress(WorldModelsError):
-            candidates.append(task_of(run.env).action_space)
-        lows, highs = zip(*(space.bounds for space in spaces), strict=True)
-        dtype = np.float64 if any(space.continuous for space in spaces) else np.int64
-        low, high = np.min(lows, 0).astype(dtype), np.max(highs, 0).astype(dtype)
-        candidates.append(ActionSpace.spanning(low, high))
-    for candidate in candidates:
-        if all(candidate.holds(space) for space in spaces):
-            return candidate
-    described = "; ".join(f"{f.path} has {s}" for f, s in zip(files, spaces, strict=True))
-    raise WorldModelsError(f"These files cannot be used together: {described}.")
 
 
 def _pictures(run: RunFolder, files: Sequence[Recording], vae: Path) -> MemoryVisualization:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.config.schema import VaeTraining
+from worldmodels.config.schema import VaeTraining, at_round
 from worldmodels.models import checkpoints, kinds
 from worldmodels.models.vision import Vision
 from worldmodels.plots.reconstructions import Reconstructions
 from worldmodels.progress import log
 from worldmodels.runs.folder import RunFolder, require
+from worldmodels.store import weights
 from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.store.pairing import check_shape
 from worldmodels.store.recording import open_all
@@ -27,6 +28,7 @@ from worldmodels.training.fit import (
     normal_like,
     require_episodes,
 )
+from worldmodels.weights import Weights
 
 # A latent dimension is in use if its mean varies by this much from frame to frame.
 ACTIVE_VARIANCE = 0.01
@@ -34,6 +36,11 @@ ACTIVE_VARIANCE = 0.01
 
 def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
     settings, shape = run.config.vae_training, run.config.general.state_shape
+    saved = weights.load_if_present(run.vae, "vae")
+    earlier = saved is not None and saved.meta.get("round", run.round) < run.round
+    if earlier and not recordings and not at_round(settings.epochs, run.round):
+        log.info("vae: unchanged, since vae_training.epochs is 0 in this round")
+        return run.vae
     recordings = recordings or [require(run.rollouts, "record")]
     for path in recordings:
         settle(path)
@@ -61,8 +68,14 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             if untrained and not model.pixels:
                 model.standardise(torch.from_numpy(np.concatenate(list(train.epoch(-1, 256)))))
 
-        pictures = Reconstructions(next(held_out.epoch(0)), run.file(settings.logs_dir) / "vae")
         sizes = {"state_shape": list(shape)} | settings.sizes()
+        if settings.kind == "numbers":
+            model = kinds.new_vae(sizes)
+            prepare(model, True)
+            meta = {"model": sizes, "round": run.round, "config": settings.model_dump(mode="json")}
+            weights.save(run.vae, saved or Weights("vae", checkpoints.arrays_of(model), meta))
+            return run.vae
+        pictures = Reconstructions(next(held_out.epoch(0)), run.file(settings.logs_dir) / "vae")
         spec = TrainingSpec(
             kind="vae",
             section="vae_training",

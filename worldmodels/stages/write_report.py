@@ -1,6 +1,7 @@
 """Writes one page on how a run went. It shows whatever the run has so far."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,8 +17,10 @@ from worldmodels.plots.learning_curve import learning_curve, published_scores
 from worldmodels.plots.memory import rollout_figure
 from worldmodels.plots.reconstructions import reconstruction_figure
 from worldmodels.progress import log
+from worldmodels.replay.history import has_signal
 from worldmodels.reporting import charts, probes, sections
 from worldmodels.reporting.advice import Evidence, findings
+from worldmodels.reporting.page import Page
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.trained import TrainedRun, recorded_episodes
 from worldmodels.store.metrics import best_row, column
@@ -42,14 +45,19 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
     vae, memory, controller, rounds = (
         run.logs.rows(name) for name in ("vae", "memory", "controller", "rounds")
     )
-    look = _Look(Evidence(_last_job(vae), _last_job(memory), rounds))
+    look = _Look(
+        Evidence(_last_job(vae), _last_job(memory), rounds, by_steps=config.has_critic_stage)
+    )
+    if run.rollouts.is_file():
+        look.evidence = replace(look.evidence, has_signal=_has_signal(run.rollouts))
     try:
         if not run.best.exists() and not run.memory.exists():
             only_v = checkpoints.vae_from(run.load("vae"))
             _examine_v(only_v, recorded_episodes(run, only_v), look)
         model = TrainedRun(run)
         _examine_m(model, look)
-        _examine_v(model.vae, model.samples(), look)
+        if config.vae_training.kind != "numbers":
+            _examine_v(model.vae, model.samples(), look)
     except WorldModelsError as error:
         look.missing = str(error)
         log.warning(f"The report leaves out some pictures: {error}")
@@ -80,8 +88,24 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
         header = "round", "real steps", "return", "deviation", "dream score", "real score"
         titles = dict(zip(names, header, strict=True))
         titles |= {"finish": "real finish"} if any(row.get("finish") for row in rounds) else {}
-        sections.number_table(page, rounds, titles)
+        shown = rounds
+        if config.has_critic_stage:
+            titles = {name: titles[name] for name in names[:4]}
+            titles |= {"episodes": "episodes", "validation_steps": "validation steps so far"}
+            shown = [row for row in rounds if row.get("return_mean")]
+        sections.number_table(page, shown, titles)
     page.image(png_of(charts.training_curves(vae, memory, controller)), "Training curves")
+    if config.vae_training.kind != "numbers":
+        _show_v(page, look, section)
+    section("Imagined rollouts", "M dreams on from a real moment, under the recorded actions.")
+    section(
+        "Prediction error by horizon",
+        "M should stay under all three baselines. Where it meets them, the dream is a guess.",
+    )
+    return sections.write(page, run, output)
+
+
+def _show_v(page: Page, look: _Look, section: Callable[[str, str], None]) -> None:
     missed = f"{look.evidence.unexplained or 0:.0%}"
     section("Reconstructions", f"They miss {missed} of what varies between states.")
     page.heading("What each latent dimension controls")
@@ -92,17 +116,11 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
         else f"Not shown: {look.missing}"
     )
     page.gallery(look.dimensions)
-    section("Imagined rollouts", "M dreams on from a real moment, under the recorded actions.")
-    section(
-        "Prediction error by horizon",
-        "M should stay under all three baselines. Where it meets them, the dream is a guess.",
-    )
-    return sections.write(page, run, output)
 
 
 def _examine_m(model: TrainedRun, look: _Look) -> None:
     config, vae = model.run.config, model.vae
-    with model.latents() as (file, held_out):
+    with model.latents(unseen=True) as (file, held_out):
         es, rnn = config.es_training, config.rnn_training
         errors = probes.horizon_errors(model.memory, file, held_out, es.warm_up, es.horizon)
         if errors is not None:
@@ -136,6 +154,12 @@ def _examine_v(vae: Vision, episodes: Sequence[Episode], look: _Look) -> None:
         gaps = [(0, 0), (0, 0), (0, 1), (0, 0)]
         strip = np.hstack(list(np.pad(as_pictures(moved, vae), gaps, constant_values=255)))
         look.dimensions.append((strip, f"z[{dimension}], deviation {deviation:.2f}"))
+
+
+def _has_signal(recording: Path) -> bool:
+    with suppress(WorldModelsError), Recording(recording) as file:
+        return has_signal(file.rewards(0, file.transitions), file.columns["ending"])
+    return True
 
 
 def _rewards_vary(file: Recording, episodes: list[int]) -> bool:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
+from importlib import import_module
 from typing import Any, Self, TypeVar
 
 import loky
@@ -69,6 +70,12 @@ class Workers:
             deaths = 0
             yield result
 
+    def warm_up(self, *modules: str) -> None:
+        """Start local workers now, and have them import modules while this process works on."""
+        if self._pool is not None and not self.remote:
+            for _ in range(self._pool.size):
+                self._pool.submit(_import, Shared("", dict), modules)
+
     def close(self) -> None:
         """End local workers and whatever they started. A cluster's are left running."""
         if self._pool is not None:
@@ -79,6 +86,11 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _import(_: object, modules: tuple[str, ...]) -> None:
+    for module in modules:
+        import_module(module)
 
 
 def _connect(address: str) -> Pool:

@@ -1,0 +1,205 @@
+"""`wm run ENV_ID`: its files, its budgets, and what it says."""
+
+import itertools
+import shutil
+import tomllib
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import worldmodels
+from tests.general.tasks import BRIEF, Harvest, named
+from tests.toy import FIXTURES, QUICK, same_contents, wm
+from worldmodels import WorldModelsError
+from worldmodels.runs.starting import config_for_env
+from worldmodels.store import atomic, metrics
+
+HARVEST = named("Harvest")
+FILES = [f"{name}.safetensors" for name in ("vae", "memory", "controller", "agent")]
+FILES += [f"logs/{name}.csv" for name in ("memory", "actor_critic", "rounds")]
+
+
+def run(folder, steps=600, env=HARVEST, more=None, **options):
+    overrides = BRIEF | (more or {})
+    return worldmodels.run(env, folder, steps=steps, overrides=overrides, **QUICK | options)
+
+
+def assert_same(first, second):
+    for name in FILES:
+        assert (Path(first) / name).read_bytes() == (Path(second) / name).read_bytes(), name
+    for name in ("rollouts.h5", "latents.h5"):
+        assert same_contents(Path(first) / name, Path(second) / name), name
+
+
+@pytest.fixture(scope="module")
+def _unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("general") / "run"
+    run(folder)
+    return folder
+
+
+@pytest.fixture
+def unbroken(_unbroken, tmp_path):
+    return shutil.copytree(_unbroken, tmp_path / "unbroken")
+
+
+def test_typing_the_stages_by_hand_gives_the_same_files(unbroken):
+    stages = "record", "train_vae", "convert", "train_mem", "train_ac", "train_es"
+    for _ in range(5):
+        for stage in stages:
+            getattr(worldmodels, stage)(unbroken / "config.toml", "typed", **QUICK)
+    assert_same(unbroken, "typed")
+
+
+def test_the_workers_change_nothing_but_the_seed_does(unbroken):
+    run("two", workers=2)
+    assert_same(unbroken, "two")
+    runs = run("seeds", seeds=range(2))["runs"]
+    assert [each["run_dir"] for each in runs] == ["seeds/seed0", "seeds/seed1"]
+    assert_same(unbroken, "seeds/seed0")
+    assert not same_contents(unbroken / "rollouts.h5", "seeds/seed1/rollouts.h5")
+
+
+def test_a_run_that_is_stopped_after_every_few_writes_ends_the_same(unbroken, monkeypatch):
+    """A resumed run writes some files again, so each attempt is allowed a little more."""
+    sync = atomic._sync_folder
+    for attempt in itertools.count():
+        writes = itertools.count()
+
+        def stop_in_time(folder, writes=writes, allowed=3 + attempt):
+            sync(folder)
+            if next(writes) == allowed:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(atomic, "_sync_folder", stop_in_time)
+        try:
+            run("broken")
+            break
+        except KeyboardInterrupt:
+            continue
+    assert attempt > 15
+    assert_same(unbroken, "broken")
+
+
+@pytest.mark.parametrize(("steps", "repeat"), [(630, 1), (900, 3), (30, 1)])
+def test_the_budget_is_kept_and_validation_takes_at_most_a_fifth_more(steps, repeat, monkeypatch):
+    played = itertools.count()
+    step = Harvest.step
+    monkeypatch.setattr(Harvest, "step", lambda *given: (next(played), step(*given))[1])
+    result = run("run", steps, more={"general.action_repeat": repeat, "run.eval_episodes": 0})
+    assert result["env_steps"] == steps
+    assert result["validation_steps"] <= steps / 5
+    # An episode's last decision may need fewer steps than it is counted for.
+    assert 0.94 < next(played) / (steps + result["validation_steps"]) <= 1
+    assert (result["validation_steps"] > 0) or steps < 100
+
+
+def test_the_written_config_can_be_edited_and_follows_the_command_line(unbroken):
+    file = unbroken / "config.toml"
+    assert "# The budget of environment steps" in file.read_text()
+    file.write_text("# mine\r\n" + file.read_text().replace("steps = 600", "steps = 700"), "utf-16")
+    assert worldmodels.run(None, unbroken, **QUICK)["env_steps"] == 700
+    assert worldmodels.run(HARVEST, unbroken, steps=800, **QUICK)["env_steps"] == 800
+    assert tomllib.loads(file.read_text())["run"]["steps"] == 800
+    assert file.read_text().startswith("# mine")
+    with pytest.raises(WorldModelsError, match=r"Cannot change run\.steps.*reached round 7"):
+        worldmodels.run(HARVEST, unbroken, steps=300, **QUICK)
+    file.write_text("[run]\nsteeps = 1")
+    with pytest.raises(WorldModelsError, match=r"config\.toml: There is no setting run\.steeps"):
+        worldmodels.evaluate(None, unbroken, **QUICK)
+
+
+def test_a_strangers_config_file_runs_no_code(unbroken):
+    file = unbroken / "config.toml"
+    file.write_text(file.read_text().replace(HARVEST, "stranger:make"))
+    with pytest.raises(WorldModelsError, match="asks to run the code 'stranger:make'"):
+        worldmodels.evaluate(None, unbroken, **QUICK)
+
+
+def test_the_other_commands_take_its_folder(unbroken):
+    score = worldmodels.evaluate(None, unbroken, episodes=1, **QUICK)
+    agent = worldmodels.load_agent(unbroken)
+    env = Harvest()
+    observations = [env.reset(seed=0)[0]]
+    actions, rewards = [], []
+    for _ in range(20):
+        actions.append(agent.act(observations[-1]))
+        observation, reward, *_ = env.step(actions[-1])
+        observations.append(observation)
+        rewards.append(reward)
+    assert sum(rewards) == pytest.approx(score["mean"])
+
+    model = worldmodels.load_model(unbroken)
+    np.testing.assert_allclose(model.decode(model.encode([observations]))[0], observations, atol=1e-4)
+    state = model.observe([observations[:3]], [actions[:2]])
+    assert model.imagine(state, [actions[2:7]]).reward.shape == (1, 5)
+    dream = gym.make("worldmodels/Dream-v0", run_dir=unbroken)
+    dream.reset(seed=0)
+    assert np.isfinite(dream.step(0)[1])
+    assert worldmodels.dream(None, unbroken, steps=5, **QUICK).stat().st_size > 1000
+    page = worldmodels.report(None, unbroken, **QUICK).read_text()
+    assert "validation steps so far" in page and "Not shown" not in page
+
+
+def test_a_stored_general_run_still_plays_and_carries_on(tmp_path):
+    folder = shutil.copytree(FIXTURES / "general-run", tmp_path / "run")
+    first = metrics.read_rows(folder / "logs/rounds.csv")
+    assert worldmodels.load_agent(folder).act(np.zeros(4, "f")) in (0, 1)
+    assert worldmodels.run("CartPole-v1", folder, steps=400, **QUICK)["env_steps"] == 400
+    assert metrics.read_rows(folder / "logs/rounds.csv")[: len(first)] == first
+
+
+def test_it_takes_pixels_too_and_trains_v_again_when_asked():
+    more = {"general.state_shape": [16, 16, 3], "vae_training.steps_per_epoch": 2}
+    more |= {"vae_training.epochs": [1, 0, 1, 0], "vae_training.pictures": False}
+    assert run("run", env="tests.toy_envs:Square", more=more)["env_steps"] == 600
+    assert [row["round"] for row in metrics.read_rows(Path("run/logs/vae.csv"))] == ["1", "3"]
+
+
+def test_a_run_that_never_met_a_reward_says_so(caplog):
+    barren = {"general.env_kwargs": {"pays": 0, "costs": 0}, "run.report": True}
+    result = run("run", more=barren)
+    assert "No reward has been met" in caplog.text and "more --steps" in caplog.text
+    assert "No reward has been met" in Path(result["report"]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        (named("Talking"), {}, r"Text\(.*not an array of numbers.*observation_key"),
+        (named("Masked"), {}, "illegal actions"),
+        ("Nowhere-v0", {}, "Cannot make the environment 'Nowhere-v0'"),
+        (HARVEST, {"observe": "pixels"}, "no rgb_array render mode"),
+        (HARVEST, {"observe": "sound"}, "'pixels' or 'vector'"),
+        (HARVEST, {"steps": 0}, "at least 1"),
+        (HARVEST, {"seeds": [1], "seed": 2}, "not both"),
+        ("tiny", {"steps": 100}, "wm run ENV_ID"),
+        ("tiny", {"observe": "pixels"}, "needs an ENV_ID"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_before_anything_is_written(env, options, message):
+    with pytest.raises(WorldModelsError, match=message):
+        worldmodels.run(env, **QUICK | options)
+    assert list(Path().iterdir()) == []
+
+
+def test_the_settings_depend_on_the_spaces_and_not_on_the_name(monkeypatch):
+    spec = gym.spec("CartPole-v1")
+    renamed = gym.envs.registration.EnvSpec("Other-v3", spec.entry_point, reward_threshold=475)
+    monkeypatch.setitem(gym.registry, renamed.id, renamed)
+    first, second = (config_for_env(each.id, {}, None) for each in (spec, renamed))
+    assert first.differences(second) == {"general.game_name": "CartPole-v1"}
+    assert first.general.state_shape == (4,)
+    assert config_for_env(spec.id, {}, "pixels").general.state_shape == (64, 64, 3)
+
+
+def test_the_command_prints_a_few_lines():
+    options = [f"--set={key}={value}" for key, value in BRIEF.items()]
+    result = wm("run", "CartPole-v1", "--steps", 500, "--seeds", "3-4", "--workers", 1, *options)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("It learned from 500 steps") == 2
+    assert Path("data/runs/cartpole-v1/seed4/agent.safetensors").exists()
+    assert len(result.stderr.splitlines()) <= 4
+    assert "not like 0-4" in wm("run", "CartPole-v1", "--seeds", "4-0").stderr

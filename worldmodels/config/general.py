@@ -1,0 +1,60 @@
+"""The general method's settings. They depend on spaces and on the budget, never on a name."""
+
+from typing import Any
+
+DEFAULT_STEPS = 100_000
+ROUNDS = 48
+FIRST_STEPS = 5000
+ROUND_STEPS = (250, 2000)  # the least and the most
+# For each step that is played. Updates, not steps, are what takes the time.
+MEMORY_UPDATES = 0.16
+CONTROL_UPDATES = 0.08
+GENERATIONS = 0.008
+PIXEL_LATENTS = 32
+
+
+def general_settings(state_shape: tuple[int, ...], steps: int, *, played: bool) -> dict[str, Any]:
+    """For a budget of `steps` to be `played`, or else as long a training on a recording."""
+    each = min(max(steps // ROUNDS, ROUND_STEPS[0]), ROUND_STEPS[1])
+    vision: dict[str, Any]
+    if len(state_shape) == 1:
+        vision = {"kind": "numbers", "latent_space_dim": state_shape[0], "epochs": 0}
+    else:
+        vision = {"latent_space_dim": PIXEL_LATENTS, "epochs": [4, 0], "steps_per_epoch": 400}
+    sections: dict[str, dict[str, Any]] = {
+        "general": {"state_shape": list(state_shape), "generating_agent": "varied"},
+        "vae_training": vision,
+        "rnn_training": {
+            "kind": "change_lstm",
+            "input_layers": [128, 128],
+            "hidden_units": 32,
+            "n_gaussians": 1,
+            "carry_on": True,
+            "epochs": [max(round(600 / (MEMORY_UPDATES * each)), 1), 1],
+            "steps_per_epoch": round(MEMORY_UPDATES * each),
+            "sequence_len": 16,
+            "learning_rate": 3e-3,
+            "reward_weight": 1.0,
+            "termination_weight": 5.0,
+            "temperature": 1.44,
+        },
+        "ac_training": {"updates": round(CONTROL_UPDATES * each)},
+        "es_training": {
+            "kind": "mlp",
+            "hidden_layers": [128, 128],
+            "epochs": round(GENERATIONS * each),
+            "n_episodes": 32,
+            "horizon": 32,
+            "sigma": 0.03,
+            "l2_decay": 0.0,
+            "components": 16,
+            "average": 0.3,
+            "validation_episodes": 10,
+        },
+        "run": {"rounds": max(steps // each, 1), "eval_episodes": 10},
+    }
+    if played:
+        first = max(min(FIRST_STEPS, steps // 4), 1)
+        sections["recording"] = {"steps": [first, each], "noise": [1.0, 1.0]}
+        sections["run"] |= {"rounds": 0, "steps": steps}
+    return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}

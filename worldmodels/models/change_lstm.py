@@ -1,0 +1,122 @@
+"""The general method's M: an MDN-RNN that predicts how z changes, in units that it fits itself."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from worldmodels.models.layers import Standardise, Units, dense, linear
+from worldmodels.models.memory import Expectation, Memory, Mixture, Outcome
+from worldmodels.models.two_hot import TwoHot
+from worldmodels.task import ActionSpace
+
+HEAD_WIDTH = 64
+LOG_STD_RANGE = (-5.0, 1.0)  # in deviations of the change
+END_PRIOR = -4.0
+
+
+class ChangeLstm(Memory):
+    """Dense layers on [z, action], an LSTM, and a dense layer on both. Its state is h beside c.
+
+    Reward and termination are read from that layer and from the next z. So a dream's reward agrees
+    with the z that was drawn: the walker that falls is the one that is punished.
+    """
+
+    change_std: Tensor
+
+    def __init__(
+        self,
+        latent_dim: int,
+        action_space: ActionSpace,
+        hidden_units: int,
+        n_gaussians: int,
+        input_layers: Sequence[int] = (128, 128),
+    ) -> None:
+        super().__init__(latent_dim, action_space)
+        if n_gaussians < 1:
+            raise ValueError("rnn_training.n_gaussians must be at least 1")
+        width = input_layers[-1]
+        self.hidden_units = hidden_units
+        self.n_gaussians = n_gaussians
+        self.register_buffer("change_std", torch.ones(latent_dim))
+        self.standardise = Standardise(latent_dim)
+        self.dense = dense(self.n_inputs, input_layers)
+        self.lstm = nn.LSTM(width, hidden_units, batch_first=True)
+        self.lstm.get_parameter("bias_ih_l0").data[hidden_units : 2 * hidden_units] += 1
+        self.joint = dense(width + hidden_units, [width])
+        # One Gaussian needs no weights.
+        parts = 2 if n_gaussians == 1 else 3
+        self.latent_head = linear(width, parts * n_gaussians * latent_dim, gain=0.01)
+        self.bins = TwoHot()
+        self.outcome_head = dense(width + latent_dim, [HEAD_WIDTH])
+        self.outcome_head.append(linear(HEAD_WIDTH, len(self.bins) + 1, gain=0.01))
+        self.outcome_head[-1].get_parameter("bias").data[-1] = END_PRIOR
+
+    def initial(self, batch: int) -> Tensor:
+        return self.change_std.new_zeros(batch, 2 * self.hidden_units)
+
+    def features(self, state: Tensor) -> Tensor:
+        return state[:, : self.hidden_units]
+
+    def step(self, state: Tensor, z: Tensor, action: Tensor) -> tuple[Tensor, Expectation]:
+        x = self._embed(z, action)
+        h, c = torch.lstm_cell(x, state.chunk(2, -1), *self.lstm.parameters())
+        return torch.cat([h, c], -1), self._predict(z, x, h)
+
+    def advance(self, state: Tensor, z: Tensor, action: Tensor) -> Tensor:
+        x = self._embed(z, action)
+        return torch.cat(torch.lstm_cell(x, state.chunk(2, -1), *self.lstm.parameters()), -1)
+
+    def unroll(self, state: Tensor, z: Tensor, actions: Tensor) -> tuple[Tensor, Expectation]:
+        x = self._embed(z, actions)
+        h, last = self.lstm(x, tuple(half.contiguous() for half in state[None].chunk(2, -1)))
+        return torch.cat(last, -1)[0], self._predict(z, x, h)
+
+    @torch.no_grad()
+    def fit_units(self, units: Units, *, trained: bool) -> None:
+        """The reward's unit is its first mean size, and grows only if the bins would overflow."""
+        self.standardise.fit(units)
+        self.change_std.copy_(units.change_std)
+        sizes = units.rewards.abs()
+        unit = float(self.reward_std if trained else sizes.mean())
+        self.reward_std.fill_(max(unit, float(sizes.max()) / self.bins.reach, 1e-8))
+
+    def _embed(self, z: Tensor, actions: Tensor) -> Tensor:
+        return self.dense(self.inputs(self.standardise(z), actions))
+
+    def _predict(self, z: Tensor, x: Tensor, h: Tensor) -> Expectation:
+        hidden = self.joint(torch.cat([x, h], -1))
+        head = self.latent_head(hidden).unflatten(-1, (-1, self.n_gaussians, self.latent_dim))
+        change, spread, *logits = head.unbind(-3)
+        low, high = LOG_STD_RANGE
+        # The shift makes a new model's deviation that of the changes.
+        share = (spread + math.log(-low / high)).sigmoid()
+        mixture = Mixture(
+            logits[0] if logits else torch.zeros_like(change),
+            torch.addcmul(z.unsqueeze(-2), change, self.change_std),
+            torch.add(self.change_std.log() + low, share, alpha=high - low),
+        )
+        return _Pending(mixture, hidden, self)
+
+
+class _Pending(NamedTuple):
+    """An expectation whose outcome waits for the next z."""
+
+    z: Mixture
+    hidden: Tensor
+    model: ChangeLstm
+
+    def outcome(self, next_z: Tensor) -> Outcome:
+        logits, end_logit = self._heads(next_z)
+        return Outcome(self.model.bins.mean(logits) * self.model.reward_std, end_logit)
+
+    def judge(self, next_z: Tensor, rewards: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
+        logits, end_logit = self._heads(next_z)
+        return self.model.bins.loss(logits, rewards / unit), end_logit
+
+    def _heads(self, next_z: Tensor) -> tuple[Tensor, Tensor]:
+        seen = torch.cat([self.hidden, self.model.standardise(next_z)], -1)
+        logits, end_logit = self.model.outcome_head(seen).split([len(self.model.bins), 1], -1)
+        return logits, end_logit.squeeze(-1)

@@ -1,0 +1,128 @@
+"""All of a run's episodes as latents, in memory, for M and C to draw windows from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from worldmodels.episode import Ending, Episode
+from worldmodels.models.layers import Units
+from worldmodels.models.memory_loss import Batch
+from worldmodels.task import Task
+
+RECENT_SHARE = 0.15
+RECENT_EPISODES = 5
+MIN_STD = 1e-3
+
+
+@dataclass(frozen=True)
+class History:
+    """An episode of T steps takes T + 1 of the R rows: the last holds its final z."""
+
+    task: Task
+    vae: str  # the identity of the V that made z
+    z: np.ndarray  # [R, Z]
+    actions: np.ndarray  # [R, A]
+    rewards: np.ndarray  # [R]
+    lengths: np.ndarray  # [E]
+    endings: np.ndarray  # [E]
+    has_final: np.ndarray  # [E]
+
+    @classmethod
+    def of(cls, task: Task, vae: str, episodes: Sequence[Episode]) -> "History":
+        """Their states are latents, `[T, 2, Z]`, of which the means are kept."""
+        z, actions, rewards = [], [], []
+        for episode in episodes:
+            final = episode.states[-1] if episode.final_state is None else episode.final_state
+            z += [episode.states[:, 0], final[:1]]
+            actions += [episode.actions, episode.actions[-1:]]
+            rewards += [episode.rewards, np.zeros(1)]
+        return cls(
+            task,
+            vae,
+            np.concatenate(z, dtype=np.float32),
+            np.concatenate(actions, dtype=np.float32),
+            np.concatenate(rewards, dtype=np.float32),
+            np.array([len(episode) for episode in episodes]),
+            np.array([episode.ending for episode in episodes]),
+            np.array([episode.final_state is not None for episode in episodes]),
+        )
+
+    def extended(self, episodes: Sequence[Episode]) -> "History":
+        if not episodes:
+            return self
+        new = vars(History.of(self.task, self.vae, episodes))
+        arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **{name: np.concatenate([x, new[name]]) for name, x in arrays.items()})
+
+    @property
+    def steps(self) -> int:
+        """Decisions"""
+        return int(self.lengths.sum())
+
+    @property
+    def env_steps(self) -> int:
+        return self.steps * self.task.action_repeat
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """Each episode's first row, `[E]`."""
+        return np.cumsum(self.lengths + 1) - self.lengths - 1
+
+    def step_rewards(self) -> np.ndarray:
+        return np.delete(self.rewards, self.firsts + self.lengths)
+
+    def returns(self) -> np.ndarray:
+        """Of the episodes that ran to their end, or of all if none did."""
+        sums = np.add.reduceat(self.rewards, self.firsts, dtype=np.float64)
+        whole = self.endings != Ending.CUT_SHORT
+        return sums[whole] if whole.any() else sums
+
+    def recent_return(self) -> float:
+        return float(self.returns()[-RECENT_EPISODES:].mean())
+
+    def has_signal(self) -> bool:
+        return has_signal(self.step_rewards(), self.endings)
+
+    def units(self, device: torch.device) -> Units:
+        std = np.maximum(self.z.std(0, dtype=np.float64), MIN_STD)
+        # The step from one episode into the next is no change.
+        changes = np.delete(np.diff(self.z, axis=0), self.firsts[1:] - 1, axis=0)
+        change_std = np.maximum(changes.std(0, dtype=np.float64), MIN_STD * std)
+        arrays = self.z.mean(0, dtype=np.float64), std, change_std, self.step_rewards()
+        return Units(*(torch.tensor(x, dtype=torch.float32, device=device) for x in arrays))
+
+    def windows(
+        self, count: int, length: int, recent: float, rng: np.random.Generator, device: torch.device
+    ) -> Batch:
+        """A share of them comes from the `recent` end of the history. None spans two episodes."""
+        # A window may overhang either end of its episode, and is then moved inside. Otherwise the
+        # last step, where an episode is won or lost, would be the rarest.
+        places = np.cumsum(self.lengths + length - 1)
+        share = rng.random(count)
+        share = np.where(rng.random(count) < recent, 1 - RECENT_SHARE * share, share)
+        place = np.minimum((share * places[-1]).astype(int), places[-1] - 1)
+        episode = np.searchsorted(places, place, "right")
+        size = self.lengths[episode, None]
+        start = (place - places[episode])[:, None] + size
+        steps = start.clip(0, np.maximum(size - length, 0)) + np.arange(length + 1)
+        rows = self.firsts[episode, None] + np.minimum(steps, size)
+        mask = steps[:, :-1] < size
+        last = steps[:, 1:] == size
+        arrays = (
+            self.z[rows],
+            self.actions[rows[:, :-1]],
+            self.rewards[rows[:, :-1]],
+            last & (self.endings[episode, None] == Ending.TERMINATED),
+            mask,
+            mask & (self.has_final[episode, None] | ~last),
+        )
+        return Batch(*(torch.from_numpy(x).to(device) for x in arrays))
+
+
+def has_signal(rewards: np.ndarray, endings: np.ndarray) -> bool:
+    """Whether any action could have been better than another: rewards vary, or they are not 0 and
+    can be ended."""
+    ended = (endings == Ending.TERMINATED).any()
+    return bool(len(rewards) and (np.ptp(rewards) > 0 or (rewards[0] != 0 and ended)))

@@ -1,0 +1,105 @@
+"""Brings the run's recording up to the number of steps that its round calls for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from worldmodels import seeding
+from worldmodels.agents.collecting import collecting
+from worldmodels.agents.jobs import PlaySteps, task_of
+from worldmodels.agents.players import check_agent_fits
+from worldmodels.envs import making
+from worldmodels.episode import Episode
+from worldmodels.progress import log
+from worldmodels.replay.history import has_signal
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.lookup import find_player
+from worldmodels.store import weights
+from worldmodels.store.recording import CONSTANT_WARNING, Recording, is_constant
+from worldmodels.store.writer import EpisodeWriter, settle
+from worldmodels.workers.jobs import Shared
+
+FIRST_EPISODES = 3  # at least, so that V has some to hold out
+# An episode is cut at the longer of these, or a few would use up the whole budget.
+LONGEST_EPISODE = 2000
+LONGEST_SHARE = 0.05
+
+
+def record_steps(run: RunFolder) -> Path:
+    settle(run.rollouts)
+    held = 0
+    signal = False
+    if run.rollouts.exists():
+        with Recording(run.rollouts) as file:
+            held = file.transitions
+            signal = has_signal(file.rewards(0, held), file.columns["ending"])
+    with opened_recording(run) as writer:
+        job = plan_steps(run, writer, run.round + run.evolved, held, signal=signal)
+        (episodes,) = run.compute.workers.map(_play, Shared("", dict), [job])
+        add_steps(run, writer, job.round, episodes)
+    with Recording(run.rollouts) as file:
+        log.info(f"record: {len(file):,} episodes and {file.transitions:,} steps in {run.rollouts}")
+        if file.transitions > 1 and is_constant(file):
+            log.warning(CONSTANT_WARNING.format(run.rollouts))
+    return run.rollouts
+
+
+@contextmanager
+def opened_recording(run: RunFolder) -> Iterator[EpisodeWriter]:
+    settings = run.config.recording
+    task = task_of(run.env)
+    meta = {"env": task.model_dump(mode="json"), "config": settings.model_dump(mode="json")}
+    with EpisodeWriter(
+        run.rollouts, meta, chunk_size=settings.chunk_size, state_dtype=settings.state_dtype
+    ) as writer:
+        writer.expect(*task.example_step())
+        yield writer
+
+
+def plan_steps(
+    run: RunFolder, writer: EpisodeWriter, round_: int, held: int, *, signal: bool
+) -> PlaySteps:
+    """`held` decisions are recorded. Until they show a `signal`, the explorer goes on playing."""
+    config = run.config
+    general = run.env
+    player = weights.load_if_present(run.player_file(round_), "agent") if signal else None
+    explorer = player or find_player(general.generating_agent)
+    if player is None and not isinstance(explorer, str):
+        check_agent_fits(explorer, task_of(general))
+    target = max(config.steps_after(round_) // general.action_repeat, 1)
+    budget = config.run.steps // general.action_repeat
+    longest = max(LONGEST_EPISODE, round(LONGEST_SHARE * budget))
+    if round_ == 1:
+        longest = min(longest, max(target // FIRST_EPISODES, 1))
+    request = replace(
+        collecting(config, general, explorer),
+        step_limit=longest,
+        registration=making.registration(general.game_name),
+        hashed_options=writer.hashed_options,
+    )
+    seeds = partial(_seed, run.seed, writer.ever_added)
+    most = max(budget, target) - held if budget else np.iinfo(int).max
+    return PlaySteps(request, seeds, target - held, most, round_)
+
+
+def add_steps(
+    run: RunFolder, writer: EpisodeWriter | None, round_: int, episodes: list[Episode]
+) -> None:
+    if round_ > run.round:
+        run.round = round_
+        run.evolved = False
+        run.save()
+    if writer is not None:
+        writer.add(episodes)
+
+
+def _seed(run_seed: int, first: int, number: int) -> int:
+    return seeding.episode_seeds(seeding.TRAINING_SEEDS, first + number, 1, run_seed)[0]
+
+
+def _play(_: object, job: PlaySteps) -> list[Episode]:
+    return job()

@@ -1,0 +1,153 @@
+"""C and the critic, trained in M's dream. docs/general.md has the equations."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels.config.schema import AcTraining
+from worldmodels.dreams.caution import Caution
+from worldmodels.dreams.dream import Sampling, imagine
+from worldmodels.dreams.replayed import Replayed
+from worldmodels.dreams.returns import lambda_returns
+from worldmodels.models.controller import Controller
+from worldmodels.models.critic import Critic
+from worldmodels.models.exploration import Categorical, exploration_for
+from worldmodels.models.memory import Memory, features_of
+from worldmodels.training.trainee import Trainee
+
+REAL_WINDOWS = 8  # for the critic, in each update
+REAL_TRACE = 0.7  # less than in the dream, since older controllers took these steps
+ENTROPY_WEIGHT = 0.002
+ENTROPY_BOOST = 4.0  # the weight stays within a factor of e^4 of that
+ADAPTATION = 0.02  # of the entropy weight and of the returns' spread
+CRITIC_ADAPTATION = 0.01
+
+
+class Dreamt(NamedTuple):
+    features: Tensor  # [B, T, F], before each action
+    values: Tensor  # [B, T], of those
+    returns: Tensor  # [B, T], from those
+    weights: Tensor  # [B, T], the discounted chance of getting there, with a mean of 1
+    entropy: Tensor  # [B, T]
+    log_prob: Tensor | None  # [B, T], of discrete actions
+
+
+class ActorCritic:
+    def __init__(
+        self,
+        settings: AcTraining,
+        memory: Memory,
+        sampling: Sampling,
+        controller: Trainee[Controller],
+        critic: Trainee[Critic],
+        real: Replayed,
+        caution: Caution | None,
+        tuned: Tensor,
+    ) -> None:
+        """`tuned` is updated in place: the returns' spread, and the log of the entropy's boost."""
+        self._settings = settings
+        self._memory = memory
+        self._sampling = sampling
+        self._controller = controller
+        self._critic = critic
+        self._real = real
+        self._caution = caution
+        self._spread, self._boost = tuned
+        self._exploration = exploration_for(memory.codec)
+
+    def update(self, entropy_gap: float, rng: np.random.Generator) -> Tensor:
+        """One step for each. Returns the dreams' mean return and entropy."""
+        dreamt = self._dream(rng)
+        with torch.no_grad():
+            mean = (dreamt.weights * dreamt.returns).mean()
+            std = (dreamt.weights * (dreamt.returns - mean).square()).mean().sqrt()
+            entropy = (dreamt.weights * dreamt.entropy).mean()
+            shortfall = self._exploration.target_entropy(entropy_gap) - entropy
+            self._boost.add_(ADAPTATION * shortfall.clamp(-1, 1))
+            self._boost.clamp_(-ENTROPY_BOOST, ENTROPY_BOOST)
+            unit = self._memory.reward_std
+            self._spread.lerp_(3 * std, ADAPTATION).clamp_(min=unit)
+        self._controller.step(self._controller_loss(dreamt))
+        if self._settings.critic:
+            self._critic.step(self._critic_loss(dreamt, rng))
+            centre = self._critic.model.centre.lerp(mean, CRITIC_ADAPTATION)
+            scale = self._critic.model.scale.lerp(std, CRITIC_ADAPTATION).clamp(min=unit)
+            for critic in self._critic.both:
+                critic.rescale(centre, scale)
+        return torch.stack([mean, entropy])
+
+    def _dream(self, rng: np.random.Generator) -> Dreamt:
+        settings = self._settings
+        memory = self._memory
+        exploration = self._exploration
+        starts = self._real.starts.take(
+            rng.integers(len(self._real.starts.z), size=settings.dreams)
+        )
+        noise = exploration.noise(rng, settings.dreams, settings.horizon)
+        action_noise = torch.from_numpy(noise).to(memory.device)
+        taken = []
+
+        def policy(t: int, features: Tensor) -> Tensor:
+            outputs, spread = self._controller.model.with_spread(features)
+            action = memory.codec.actions(exploration.perturb(outputs, spread, action_noise[:, t]))
+            taken.append((features, outputs, spread, action))
+            return action
+
+        chance = self._sampling.noise(memory, settings.dreams, settings.horizon, rng)
+        dream = imagine(memory, policy, starts, chance)
+        features, outputs, spread, actions = (torch.stack(x, 1) for x in zip(*taken, strict=True))
+        rewards = dream.reward
+        if self._caution is not None:
+            z = features[..., : memory.latent_dim]
+            rewards = rewards - self._caution.cost(memory.inputs(z, actions))
+        last = features_of(memory, *dream.state)
+        values = self._values(torch.cat([features, last[:, None]], 1))
+        onward = settings.discount * (1 - dream.ended)
+        reached = torch.nn.functional.pad(onward.detach().cumprod(1)[:, :-1], (1, 0), value=1)
+        discrete = isinstance(exploration, Categorical)
+        return Dreamt(
+            features.detach(),
+            values[:, :-1].detach(),
+            lambda_returns(rewards, onward, values[:, 1:], settings.trace),
+            reached / reached.mean(),
+            exploration.entropy(outputs, spread, action_noise),
+            exploration.log_prob(outputs, actions) if discrete else None,
+        )
+
+    def _values(self, features: Tensor) -> Tensor:
+        if self._settings.critic:
+            return self._critic.average(features)
+        return features.new_zeros(features.shape[:-1])
+
+    def _controller_loss(self, dreamt: Dreamt) -> Tensor:
+        """Continuous actions follow the gradient through M; discrete ones, the score function."""
+        if dreamt.log_prob is None:
+            gain = dreamt.returns[:, 0].mean()
+        else:
+            advantages = dreamt.returns.detach() - dreamt.values
+            gain = (dreamt.weights * dreamt.log_prob * advantages).mean()
+        entropy = (dreamt.weights * dreamt.entropy).mean()
+        return -gain / self._spread - ENTROPY_WEIGHT * self._boost.exp() * entropy
+
+    def _critic_loss(self, dreamt: Dreamt, rng: np.random.Generator) -> Tensor:
+        """Squared errors on dreamt steps and on real ones, which count equally."""
+        steps = self._real.steps
+        rows = torch.from_numpy(rng.integers(len(steps.z), size=REAL_WINDOWS))
+        features = self._real.features[rows]
+        terminated = steps.terminated[rows]
+        usable = steps.next_mask[rows] | terminated
+        trace = REAL_TRACE * torch.nn.functional.pad(usable[:, 1:], (0, 1))
+        onward = self._settings.discount * ~terminated
+        targets = lambda_returns(steps.rewards[rows], onward, self._values(features[:, 1:]), trace)
+        real = features[:, :-1], targets, usable / usable.sum().clamp(min=1)
+        # A dream's steps are so alike that every other one tells as much.
+        weights = dreamt.weights[:, ::2]
+        imagined = dreamt.features[:, ::2], dreamt.returns.detach()[:, ::2], weights / weights.sum()
+        seen, wanted, weights = (
+            torch.cat([a.flatten(0, 1), b.flatten(0, 1)])
+            for a, b in zip(real, imagined, strict=True)
+        )
+        critic = self._critic.model
+        return weights @ ((critic(seen) - wanted) / critic.scale).square()

@@ -1,0 +1,112 @@
+"""One round of C's and the critic's training, carried on from the last."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from worldmodels import seeding
+from worldmodels.config.schema import Config, at_round
+from worldmodels.dreams.caution import Caution
+from worldmodels.dreams.dream import Sampling
+from worldmodels.dreams.replayed import Replayed, replayed
+from worldmodels.models import checkpoints, descent, kinds
+from worldmodels.models.critic import Critic
+from worldmodels.models.layers import standardise_inputs
+from worldmodels.models.memory import Memory
+from worldmodels.replay.history import History
+from worldmodels.training.actor_critic import ActorCritic
+from worldmodels.training.trainee import Trainee
+from worldmodels.weights import Weights
+from worldmodels.workers.threads import torch_threads
+
+KIND = "actor and critic"
+CONTROLLER_FOLLOW = 0.05
+CRITIC_FOLLOW = 0.15
+WINDOWS = 384
+WINDOW_STEPS = 32
+UPDATES_FOR_WINDOWS = 256
+FIRST_CRITIC_SCALE = 5  # in units of reward
+
+
+@dataclass(frozen=True)
+class ControlRound:
+    config: Config
+    round: int
+    device: torch.device
+    memory: Weights
+    state: Weights | None  # what the last round returned
+
+    def __call__(self, history: History) -> Weights:
+        """The new state: C and the critic, with their averages and optimisers."""
+        config = self.config
+        seed = config.general.seed
+        inputs = self.memory.identity, history.steps, config.rnn_training.temperature
+        job = seeding.fingerprint(inputs, config.ac_training.fingerprint_values(), seed, self.round)
+        if self.state is not None and self.state.meta["job"] == job:
+            return self.state
+        if clip := config.rnn_training.reward_clip:
+            history = replace(history, rewards=history.rewards.clip(*clip))
+        with torch_threads(1), descent.seeded(seeding.derive(seed, "control", self.round)):
+            arrays, meta = self._train(history, seeding.generator(seed, "control", self.round))
+        partners = {"vae": history.vae, "memory": self.memory.identity}
+        return Weights(KIND, arrays, meta | partners | {"job": job, "round": self.round})
+
+    def _train(
+        self, history: History, rng: np.random.Generator
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        config = self.config
+        settings = config.ac_training
+        memory = checkpoints.place(checkpoints.memory_from(self.memory), self.device)
+        # Only the weights are frozen: gradients pass through M to the actions.
+        memory.requires_grad_(False)
+        sizes = checkpoints.controller_sizes(memory, memory.codec)
+        critic_sizes = {"n_features": sizes["n_features"]} | settings.sizes()
+        new = kinds.new_controller(sizes | config.es_training.sizes())
+        controller = Trainee(
+            "controller", new, settings.learning_rate, CONTROLLER_FOLLOW, self.device
+        )
+        untrained = Critic(**critic_sizes)
+        untrained.scale.fill_(FIRST_CRITIC_SCALE * float(memory.reward_std))
+        critic = Trainee(
+            "critic", untrained, settings.critic_learning_rate, CRITIC_FOLLOW, self.device
+        )
+        tuned = torch.tensor([float(memory.reward_std), 0.0], device=self.device)
+        if self.state is not None:
+            controller.restore(self.state)
+            critic.restore(self.state)
+            tuned = torch.tensor(self.state.arrays["tuned"], device=self.device)
+        units = history.units(self.device)
+        for model in (*controller.both, *critic.both):
+            standardise_inputs(model, units)
+
+        sampling = Sampling(config.rnn_training.temperature, config.es_training.sampling)
+        first, last = settings.entropy_gap
+        gap = first + (last - first) * min(self.round / config.rounds, 1)
+        rows = []
+        for update in range(at_round(settings.updates, self.round)):
+            if update % UPDATES_FOR_WINDOWS == 0:
+                real = replay_some(memory, history, config.rnn_training.recent, rng)
+                caution = self._caution(memory, real, units.rewards)
+                learner = ActorCritic(
+                    settings, memory, sampling, controller, critic, real, caution, tuned
+                )
+            rows.append(learner.update(gap, rng))
+        means = torch.stack(rows).mean(0).tolist() if rows else []
+        figures = dict(zip(("dream_return", "entropy"), means, strict=False))
+        arrays = controller.arrays() | critic.arrays() | {"tuned": tuned.cpu().numpy()}
+        return arrays, {"critic": critic_sizes, "figures": figures}
+
+    def _caution(self, memory: Memory, real: Replayed, rewards: torch.Tensor) -> Caution | None:
+        weight = self.config.ac_training.caution
+        if self.config.general.game_name or not weight:
+            return None
+        steps = memory.inputs(real.steps.z[:, :-1], real.steps.actions)
+        return Caution(steps[real.steps.mask], rewards, weight)
+
+
+def replay_some(
+    memory: Memory, history: History, recent: float, rng: np.random.Generator
+) -> Replayed:
+    return replayed(memory, history.windows(WINDOWS, WINDOW_STEPS, recent, rng, memory.device))

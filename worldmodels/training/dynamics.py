@@ -1,0 +1,87 @@
+"""One round of M's training, carried on from the last."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels import seeding
+from worldmodels.config.schema import RnnTraining, at_round
+from worldmodels.models import descent, kinds
+from worldmodels.models.memory_loss import Batch, Weighting, memory_losses
+from worldmodels.replay.history import History
+from worldmodels.training.trainee import Trainee
+from worldmodels.weights import Weights
+from worldmodels.workers.threads import torch_threads
+
+KIND = "carried memory"
+FOLLOW = 0.02
+BATCHES_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class MemoryRound:
+    settings: RnnTraining
+    seed: int
+    round: int
+    device: torch.device
+    state: Weights | None  # what the last round returned
+
+    def __call__(self, history: History) -> Weights:
+        """The new state: M, its average and its optimiser."""
+        settings = self.settings
+        sizes = {
+            "latent_dim": history.z.shape[1],
+            "action_space": history.task.action_space.model_dump(mode="json"),
+        } | settings.sizes()
+        inputs = history.vae, history.steps
+        job = seeding.fingerprint(inputs, settings.fingerprint_values(), self.seed, self.round)
+        if self.state is not None and self.state.meta["job"] == job:
+            return self.state
+        if settings.reward_clip:
+            history = replace(history, rewards=history.rewards.clip(*settings.reward_clip))
+        with torch_threads(1), descent.seeded(seeding.derive(self.seed, "memory", self.round)):
+            arrays, figures = self._train(history, sizes)
+        meta = {"job": job, "round": self.round, "model": sizes, "vae": history.vae}
+        return Weights(KIND, arrays, meta | {"figures": figures})
+
+    def _train(
+        self, history: History, sizes: dict[str, Any]
+    ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+        settings = self.settings
+        new = kinds.new_memory(sizes)
+        memory = Trainee("memory", new, settings.learning_rate, FOLLOW, self.device)
+        if self.state is not None:
+            memory.restore(self.state)
+        units = history.units(self.device)
+        for model in memory.both:
+            model.fit_units(units, trained=self.state is not None)
+        weighting = Weighting(settings.beta, units.change_std)
+        epochs = at_round(settings.epochs, self.round if self.state else 1)
+        rng = seeding.generator(self.seed, "memory", self.round)
+
+        losses: list[Tensor] = []
+        batches: list[Batch] = []
+        for _ in range(epochs * (settings.steps_per_epoch or 0)):
+            batches = batches or self._draw(history, rng)
+            parts = memory_losses(memory.model, batches.pop(), weighting=weighting)
+            loss = (
+                parts.nll
+                + settings.reward_weight * parts.reward
+                + settings.termination_weight * parts.termination
+            )
+            memory.step(loss)
+            losses.append(loss.detach())
+        figures = {"train_loss": float(torch.stack(losses).mean())} if losses else {}
+        return memory.arrays(), figures
+
+    def _draw(self, history: History, rng: np.random.Generator) -> list[Batch]:
+        size = self.settings.batch_size
+        length = self.settings.sequence_len
+        many = history.windows(
+            size * BATCHES_AT_ONCE, length, self.settings.recent, rng, self.device
+        )
+        columns = (column.split(size) for column in many if column is not None)
+        return [Batch(*batch) for batch in zip(*columns, strict=True)]
