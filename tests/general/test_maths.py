@@ -1,5 +1,7 @@
 """The general method's parts, against independent formulas."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import distributions
 from worldmodels.dreams.dream import Trajectory
 from worldmodels.dreams.returns import Objective, lambda_returns, returns
 from worldmodels.episode import Ending, Episode
+from worldmodels.models import descent
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.change_lstm import ChangeLstm
 from worldmodels.models.critic import Critic
@@ -19,6 +22,7 @@ from worldmodels.models.memory_loss import Batch, Weighting, memory_losses
 from worldmodels.models.two_hot import TwoHot
 from worldmodels.replay.history import History
 from worldmodels.task import ActionSpace, Task
+from worldmodels.training.trainee import Trainee
 
 CPU = torch.device("cpu")
 BOX = ActionSpace.of(spaces.Box(-1, 1, (1,)))
@@ -79,7 +83,9 @@ def test_the_continuous_entropy_is_a_tanh_gaussians_and_peaks_near_its_highest_t
     zero = torch.zeros(1)
     normal = distributions.Normal(0.0, 0.55)
     squashed = distributions.TransformedDistribution(normal, distributions.TanhTransform())
-    expected = -squashed.log_prob((0.55 * noise).tanh()).mean() - distributions.Normal(0, 1).entropy()
+    expected = (
+        -squashed.log_prob((0.55 * noise).tanh()).mean() - distributions.Normal(0, 1).entropy()
+    )
     assert exploration.entropy(zero, zero, noise).mean() == pytest.approx(expected, abs=0.01)
     widest = exploration.entropy(zero, zero + 2, noise).mean()
     assert widest == pytest.approx(exploration.target_entropy(0), abs=0.03)
@@ -139,3 +145,17 @@ def test_windows_keep_the_time_rule_and_reach_every_step(lengths, length, has_fi
     assert z[batch.terminated].unique().tolist() == lasts[::2]
     assert z[batch.mask & ~batch.next_mask].unique().tolist() == ([] if has_final else lasts)
     assert history.returns().tolist() == [episode.rewards.sum() for episode in episodes]
+
+
+def test_a_trainee_steps_as_torchs_adamw_does():
+    torch.manual_seed(0)
+    theirs = torch.nn.Linear(3, 2)
+    ours = Trainee("net", copy.deepcopy(theirs), 0.1, 0.25, CPU)
+    average = theirs.weight.detach().clone()
+    optimiser = torch.optim.AdamW(theirs.parameters(), betas=(0.9, 0.99), weight_decay=0.02)
+    for step, x in enumerate(torch.randn(60, 4, 3), 1):
+        ours.step((ours.model(x) - 1).square().mean())
+        descent.descend(optimiser, (theirs(x) - 1).square().mean(), 0.1 * min(step / 50, 1), 1.0)
+        average.lerp_(theirs.weight.detach(), 0.25)
+    torch.testing.assert_close(ours.model.weight, theirs.weight, atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours.average.weight, average, atol=1e-4, rtol=0)

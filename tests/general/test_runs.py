@@ -132,7 +132,9 @@ def test_the_other_commands_take_its_folder(unbroken):
     assert sum(rewards) == pytest.approx(score["mean"])
 
     model = worldmodels.load_model(unbroken)
-    np.testing.assert_allclose(model.decode(model.encode([observations]))[0], observations, atol=1e-4)
+    np.testing.assert_allclose(
+        model.decode(model.encode([observations]))[0], observations, atol=1e-4
+    )
     state = model.observe([observations[:3]], [actions[:2]])
     assert model.imagine(state, [actions[2:7]]).reward.shape == (1, 5)
     dream = gym.make("worldmodels/Dream-v0", run_dir=unbroken)

@@ -64,14 +64,17 @@ class Sampling(NamedTuple):
 def imagine(memory: Memory, policy: Policy, starts: Starts, noise: DreamNoise) -> Trajectory:
     """Dream for as many steps as there is noise. Gradients pass through it."""
     z, state = starts
-    steps = []
+    latents = []
+    expectations = []
     for t in range(noise.normal.shape[1]):
         action = policy(t, features_of(memory, z, state))
         state, expected = memory.step(state, z, action)
         z = noise.next_z(expected.z, t)
-        steps.append((z, *expected.outcome(z)))
-    latents, rewards, end_logits = (torch.stack(x, 1) for x in zip(*steps, strict=True))
-    return Trajectory(latents, rewards, end_logits.sigmoid(), Starts(z, state))
+        latents.append(z)
+        expectations.append(expected)
+    dreamt = torch.stack(latents, 1)
+    rewards, end_logits = expected.along(expectations).outcome(dreamt)
+    return Trajectory(dreamt, rewards, end_logits.sigmoid(), Starts(z, state))
 
 
 def imagine_actions(

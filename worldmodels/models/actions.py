@@ -30,6 +30,7 @@ class ActionCodec:
             "bounded": bounded,
             "centre": np.where(bounded, (lowest + highest) / 2, np.clip(0, low, high)),
             "reach": (highest - lowest) / 2,
+            "options": [low[i] + n for i, size in enumerate(self.choices) for n in range(size)],
         }
         # The commonest space, and dreams take millions of steps in it.
         self._plain = (
@@ -67,23 +68,22 @@ class ActionCodec:
         """`[..., A]` as M takes it: one-hot choices, or numbers scaled to [-1, 1]."""
         if self._plain:
             return actions
-        low, _, _, centre, reach = self._on(actions)
+        *_, centre, reach, options = self._on(actions)
         if self.space.continuous:
             return (actions - centre) / reach.clamp(min=1e-8)
-        indices = (actions - low).unbind(-1)
-        hot = [
-            index[..., None] == torch.arange(size, device=actions.device)
-            for index, size in zip(indices, self.choices, strict=True)
-        ]
-        return torch.cat(hot, -1).float()
+        if len(self.choices) == 1:
+            return (actions == options).float()
+        parts = zip(actions.unbind(-1), options.split(self.choices), strict=True)
+        return torch.cat([action[..., None] == own for action, own in parts], -1).float()
 
     def actions(self, outputs: Tensor, noise: Tensor | None = None) -> Tensor:
         """The actions `[..., A]` that C's outputs stand for. Noise is added after the tanh."""
         if self._plain and noise is None:
             return outputs.tanh()
-        low, high, bounded, centre, reach = self._on(outputs)
+        low, high, bounded, centre, reach, _ = self._on(outputs)
         if not self.space.continuous:
-            parts = (outputs if noise is None else outputs + noise).split(self.widths, -1)
+            noisy = outputs if noise is None else outputs + noise
+            parts = noisy.detach().split_with_sizes(self.widths, -1)
             chosen = [
                 (part[..., 0] > 0).long() if size == 2 else part.argmax(-1)
                 for part, size in zip(parts, self.choices, strict=True)

@@ -108,6 +108,11 @@ class _Pending(NamedTuple):
     hidden: Tensor
     model: ChangeLstm
 
+    @classmethod
+    def along(cls, steps: Sequence["_Pending"]) -> "_Pending":
+        mixtures, hidden, (model, *_) = zip(*steps, strict=True)
+        return cls(Mixture.along(mixtures), torch.stack(hidden, 1), model)
+
     def outcome(self, next_z: Tensor) -> Outcome:
         logits, end_logit = self._heads(next_z)
         return Outcome(self.model.bins.mean(logits) * self.model.reward_std, end_logit)

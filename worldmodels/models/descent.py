@@ -15,15 +15,10 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def adam(
-    model: nn.Module, *, eps: float = 1e-8, weight_decay: float = 0, memory: float = 0.999
-) -> torch.optim.Optimizer:
-    """`memory` is the decay of the squared gradients' average."""
+def adam(model: nn.Module, *, eps: float = 1e-8, weight_decay: float = 0) -> torch.optim.Optimizer:
     fused = next(model.parameters()).device.type in ("cpu", "cuda")
     kind = torch.optim.AdamW if weight_decay else torch.optim.Adam
-    return kind(
-        model.parameters(), betas=(0.9, memory), eps=eps, weight_decay=weight_decay, fused=fused
-    )
+    return kind(model.parameters(), eps=eps, weight_decay=weight_decay, fused=fused)
 
 
 def descend(

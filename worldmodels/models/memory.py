@@ -1,8 +1,9 @@
 """M: from its state, a latent and an action to its next state, and what it expects to follow."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,11 @@ class Mixture(NamedTuple):
         """One Gaussian, from `[..., Z]` each."""
         mean = mean.unsqueeze(-2)
         return cls(torch.zeros_like(mean), mean, log_std.unsqueeze(-2))
+
+    @classmethod
+    def along(cls, steps: Sequence["Mixture"]) -> "Mixture":
+        """Those of T steps as one, `[B, T, K, Z]`."""
+        return cls(*(torch.stack(parts, 1) for parts in zip(*steps, strict=True)))
 
     def log_prob(self, z: Tensor) -> Tensor:
         """log sum_k pi_k N(z | mean_k, std_k) for each dimension, `[..., Z]`."""
@@ -71,6 +77,10 @@ class Expectation(Protocol):
     @property
     def z(self) -> Mixture: ...
 
+    @classmethod
+    def along(cls, steps: Sequence[Any]) -> Self:
+        """Those of T steps as one, with the shapes `[B, T, ...]`."""
+
     def outcome(self, next_z: Tensor) -> Outcome: ...
 
     def judge(self, next_z: Tensor, rewards: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,6 +93,11 @@ class Prediction(NamedTuple):
     z: Mixture
     reward: Tensor  # [...]
     end_logit: Tensor  # [...]
+
+    @classmethod
+    def along(cls, steps: Sequence["Prediction"]) -> "Prediction":
+        mixtures, rewards, end_logits = zip(*steps, strict=True)
+        return cls(Mixture.along(mixtures), torch.stack(rewards, 1), torch.stack(end_logits, 1))
 
     def outcome(self, next_z: Tensor) -> Outcome:
         return Outcome(self.reward, self.end_logit)
@@ -130,14 +145,12 @@ class Memory(nn.Module):
         return self.step(state, z, action)[0]
 
     def unroll(self, state: Tensor, z: Tensor, actions: Tensor) -> tuple[Tensor, Expectation]:
-        """`step` along `[B, T, ...]`: the last state, and every prediction. A kind whose `step`
-        gives no `Prediction` must replace it."""
+        """`step` along `[B, T, ...]`: the last state, and every prediction."""
         steps = []
         for latent, action in zip(z.unbind(1), actions.unbind(1), strict=True):
             state, expected = self.step(state, latent, action)
-            steps.append((*expected.z, *expected.outcome(latent)))
-        *parts, reward, end_logit = (torch.stack(x, 1) for x in zip(*steps, strict=True))
-        return state, Prediction(Mixture(*parts), reward, end_logit)
+            steps.append(expected)
+        return state, expected.along(steps)
 
     def fit_units(self, units: Units, *, trained: bool) -> None:
         """Called before each round's training, if that carries on from the last."""

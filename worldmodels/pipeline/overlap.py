@@ -45,7 +45,7 @@ def suits(config: Config) -> bool:
 
 def run_rounds(run: RunFolder) -> None:
     if not run.finished:
-        run.compute.workers.warm_up(__name__, "torch._dynamo")  # which optimisers load
+        run.compute.workers.warm_up(__name__)
         with _bar(run) as progress, hushed():
             while not run.finished:
                 stages.begin_round(run)

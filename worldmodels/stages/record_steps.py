@@ -21,6 +21,7 @@ from worldmodels.runs.lookup import find_player
 from worldmodels.store import weights
 from worldmodels.store.recording import CONSTANT_WARNING, Recording, is_constant
 from worldmodels.store.writer import EpisodeWriter, settle
+from worldmodels.workers import Workers
 from worldmodels.workers.jobs import Shared
 
 FIRST_EPISODES = 3  # at least, so that V has some to hold out
@@ -39,7 +40,9 @@ def record_steps(run: RunFolder) -> Path:
             signal = has_signal(file.rewards(0, held), file.columns["ending"])
     with opened_recording(run) as writer:
         job = plan_steps(run, writer, run.round + run.evolved, held, signal=signal)
-        (episodes,) = run.compute.workers.map(_play, Shared("", dict), [job])
+        # Local workers may still be starting, and this is one job.
+        workers = run.compute.workers if run.compute.workers.remote else Workers(1)
+        (episodes,) = workers.map(_play, Shared("", dict), [job])
         add_steps(run, writer, job.round, episodes)
     with Recording(run.rollouts) as file:
         log.info(f"record: {len(file):,} episodes and {file.transitions:,} steps in {run.rollouts}")

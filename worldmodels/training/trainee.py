@@ -1,20 +1,22 @@
 """A network that trains on from round to round, with its optimiser and its running average."""
 
 import copy
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from worldmodels.errors import WorldModelsError
-from worldmodels.models import checkpoints, descent
+from worldmodels.models import checkpoints
 from worldmodels.weights import Weights, prefixed
 
 Model = TypeVar("Model", bound=nn.Module)
 
-WEIGHT_DECAY = 0.02
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.02}
+ADAM |= {"amsgrad": False, "maximize": False}
 WARM_UP_STEPS = 50
 MAX_GRADIENT = 1.0
 
@@ -29,19 +31,43 @@ class Trainee(Generic[Model]):
         self.average = checkpoints.place(copy.deepcopy(model), device).requires_grad_(False).eval()
         self.steps = 0
         self._rate = rate
-        self._optimiser = descent.adam(self.model, weight_decay=WEIGHT_DECAY, memory=0.99)
         self._follow = get_ema_multi_avg_fn(1 - follow)
-        self._weights = list(self.average.parameters()), list(self.model.parameters())
+        pairs = zip(self.model.parameters(), self.average.parameters(), strict=True)
+        trained = [(weight, average) for weight, average in pairs if weight.requires_grad]
+        self._weights: list[Tensor] = [weight for weight, _ in trained]
+        self._averages: list[Tensor] = [average for _, average in trained]
+        # On networks this small, an `Optimizer` spends longer on its books than on arithmetic.
+        self._moments = torch.zeros(2, sum(map(torch.numel, self._weights)), device=device)
+        self._means, self._squares = map(self._shaped, self._moments)
 
     @property
     def both(self) -> tuple[Model, Model]:
         return self.model, self.average
 
     def step(self, loss: Tensor) -> None:
+        """AdamW, after clipping the gradient's norm."""
+        parts = torch.autograd.grad(loss, self._weights, materialize_grads=True)
+        gradient = torch.cat([part.reshape(-1) for part in parts])
+        gradient /= (gradient.norm() / MAX_GRADIENT).clamp(min=1)
+        counts = gradient.new_full([len(parts)], self.steps).unbind()
         self.steps += 1
-        rate = self._rate * min(self.steps / WARM_UP_STEPS, 1)
-        descent.descend(self._optimiser, loss, rate, MAX_GRADIENT)
-        self._follow(*self._weights, None)
+        with torch.no_grad():
+            adamw(
+                self._weights,
+                self._shaped(gradient),
+                self._means,
+                self._squares,
+                [],
+                list(counts),
+                fused=gradient.device.type in ("cpu", "cuda"),
+                lr=self._rate * min(self.steps / WARM_UP_STEPS, 1),
+                **ADAM,
+            )
+        self._follow(self._averages, self._weights, None)
+
+    def _shaped(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([weight.numel() for weight in self._weights])
+        return [part.view(weight.shape) for part, weight in zip(parts, self._weights, strict=True)]
 
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = prefixed("model", checkpoints.arrays_of(self.model))
@@ -51,7 +77,7 @@ class Trainee(Generic[Model]):
                 f"Lower its learning rate, which is {self._rate:g}, and repeat the command."
             )
         arrays |= prefixed("average", checkpoints.arrays_of(self.average))
-        arrays |= checkpoints.adam_arrays(self._optimiser, self.model)
+        arrays["moments"] = self._moments.cpu().numpy()
         return prefixed(self.name, arrays | {"steps": np.array(self.steps)})
 
     def restore(self, state: Weights) -> None:
@@ -59,7 +85,7 @@ class Trainee(Generic[Model]):
         with checkpoints.interpreting(state):
             self.model.load_state_dict(checkpoints.tensors_of(own.under("model")))
             self.average.load_state_dict(checkpoints.tensors_of(own.under("average")))
-            checkpoints.restore_adam(self._optimiser, self.model, own)
+            self._moments.copy_(torch.tensor(own.arrays["moments"]))
             self.steps = int(own.arrays["steps"])
 
 

@@ -70,11 +70,11 @@ class Workers:
             deaths = 0
             yield result
 
-    def warm_up(self, *modules: str) -> None:
-        """Start local workers now, and have them import modules while this process works on."""
+    def warm_up(self, module: str) -> None:
+        """Start local workers now, and have them import a module while this process works on."""
         if self._pool is not None and not self.remote:
             for _ in range(self._pool.size):
-                self._pool.submit(_import, Shared("", dict), modules)
+                self._pool.submit(_import, Shared("", dict), module)
 
     def close(self) -> None:
         """End local workers and whatever they started. A cluster's are left running."""
@@ -88,9 +88,8 @@ class Workers:
         self.close()
 
 
-def _import(_: object, modules: tuple[str, ...]) -> None:
-    for module in modules:
-        import_module(module)
+def _import(_: object, module: str) -> None:
+    import_module(module)
 
 
 def _connect(address: str) -> Pool:
