@@ -1,5 +1,6 @@
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ from tests.test_pipeline import CUE, play
 from tests.toy import QUICK, ROOT, toy
 from tests.toy_envs import Counting
 from worldmodels import WorldModelsError
+from worldmodels.config import trust
 from worldmodels.store import weights
 from worldmodels.store.metrics import column, read_rows
 
@@ -29,6 +31,37 @@ def gru(monkeypatch):
 
 def test_the_docs_gru_learns_a_task_that_needs_memory(gru):
     assert worldmodels.run(CUE, "run", overrides=gru, **QUICK)["mean"] > 0.9
+
+
+def test_a_strangers_files_import_nothing_until_their_class_is_named(gru, monkeypatch):
+    worldmodels.run(toy(), "run", overrides=gru, **QUICK)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("another-user").resolve()))
+    monkeypatch.setattr(trust, "_granted", set())
+    del sys.modules["gru"]
+
+    agent = "run/agent.safetensors"
+    loads = [
+        partial(load, path)
+        for load in (worldmodels.load_agent, worldmodels.load_model)
+        for path in ("run", agent)
+    ]
+    for attempt in [
+        *loads,
+        *(partial(load, trust="gru:Other") for load in loads),
+        partial(gym.make, "worldmodels/Dream-v0", run="run"),
+        partial(worldmodels.train_mem, None, "run", **QUICK),
+        # Here the config is the user's own, and only the weights name the class.
+        partial(worldmodels.evaluate, toy(), "mine", agent=agent, episodes=1, **QUICK),
+    ]:
+        with pytest.raises(WorldModelsError, match="asks to run the code 'gru:GRU'"):
+            attempt()
+        assert "gru" not in sys.modules
+
+    for load in loads:
+        load(trust="gru:GRU")
+    assert "gru" in sys.modules
+    with pytest.raises(WorldModelsError, match="asks to run the code"):
+        worldmodels.load_agent("run")  # `trust` holds for one call
 
 
 def test_own_kinds_go_through_every_stage_and_resume_whatever_the_workers(caplog):

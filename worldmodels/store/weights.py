@@ -10,6 +10,7 @@ import safetensors
 import safetensors.numpy
 
 import worldmodels
+from worldmodels.config import trust
 from worldmodels.errors import WorldModelsError
 from worldmodels.seeding import fingerprint
 from worldmodels.store.atomic import write_bytes
@@ -42,6 +43,13 @@ def save(path: Path, weights: Weights) -> None:
 
 
 def load(path: Path, kind: str) -> Weights:
+    """A file that names a class is refused unless the user trusts that class."""
+    loaded = _read(path, kind)
+    trust.require_kinds(loaded.meta, path)
+    return loaded
+
+
+def _read(path: Path, kind: str) -> Weights:
     try:
         with safetensors.safe_open(path, "np") as file:
             header = json.loads((file.metadata() or {})[_KEY])
