@@ -32,7 +32,8 @@ class Rules:
                 f"OpenSpiel has no game {name!r}. Try tic_tac_toe, connect_four."
             )
         self.game = game = pyspiel.load_game(name)
-        kind, kinds = game.get_type(), pyspiel.GameType
+        kind = game.get_type()
+        kinds = pyspiel.GameType
         needs = {
             "two players": game.num_players() == 2,
             "turns": kind.dynamics == kinds.Dynamics.SEQUENTIAL,
@@ -43,7 +44,8 @@ class Rules:
         }
         if missing := [need for need, met in needs.items() if not met]:
             raise WorldModelsError(f"{GAME} needs a game with {missing[0]}, which {name} is not.")
-        self.choices, self.shape = game.num_distinct_actions(), game.observation_tensor_shape()
+        self.choices = game.num_distinct_actions()
+        self.shape = game.observation_tensor_shape()
         self._win = game.max_utility()
         self._solved: dict[tuple[str, int], float] = {}
 
@@ -66,7 +68,10 @@ class Rules:
     def look(self, states: Sequence[Any]) -> dict[str, np.ndarray]:
         """Each state as its mover sees it. After the last move, the other player looks."""
         # An array takes lists of numbers several times as fast as NumPy does.
-        boards, movers, moves, counts = array("f"), [], list[int](), []
+        boards = array("f")
+        movers = []
+        moves: list[int] = []
+        counts = []
         for state in states:
             mover = state.current_player()
             if mover < 0:
@@ -121,15 +126,19 @@ class Game(gym.Env):
         simulations: int = 100,
         render_mode: str | None = None,
     ) -> None:
-        self.rules, self.render_mode = _rules(game), render_mode
-        longest, choices = self.rules.game.max_game_length(), self.rules.choices
+        self.rules = _rules(game)
+        self.render_mode = render_mode
+        longest = self.rules.game.max_game_length()
+        choices = self.rules.choices
         if opponent not in OPPONENTS or not isinstance(simulations, int) or simulations < 2:
             raise WorldModelsError(
                 f"The opponent must be one of {OPPONENTS}, with at least 2 simulations."
             )
         if opponent == "perfect" and longest > PERFECT_MOVES:
             raise WorldModelsError(f'{game} is too large for perfect play. Try "rollouts".')
-        self._opponent, self._simulations, self._longest = opponent, simulations, longest
+        self._opponent = opponent
+        self._simulations = simulations
+        self._longest = longest
         self.action_space = gym.spaces.Discrete(choices)
         largest = np.finfo(np.float32).max
         self.observation_space = gym.spaces.Dict(
@@ -180,7 +189,8 @@ class Game(gym.Env):
         return int(self.np_random.choice(moves))
 
     def _observation(self) -> dict[str, np.ndarray]:
-        history, moves = np.full(self._longest, -1, np.int32), self.state.history()
+        history = np.full(self._longest, -1, np.int32)
+        moves = self.state.history()
         history[: len(moves)] = moves
         seen = {name: rows[0] for name, rows in self.rules.look([self.state]).items()}
         return seen | {"history": history}

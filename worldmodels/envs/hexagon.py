@@ -12,11 +12,18 @@ SECTORS = 6
 NOTCHES = 4  # the cursor's places in a sector; it moves one in each step
 FIELD_TURNS = 3 * NOTCHES * SECTORS  # angles at which the field can stand
 # Distances from the centre, in cells. A wall moves in by its level's speed in each step.
-HUB, CURSOR, EDGE, THICKNESS = 7, 12, 90, 6
+HUB = 7
+CURSOR = 12
+EDGE = 90
+THICKNESS = 6
 VIEW_REACH = {"field": 72, "centre": 36}
 
-ONE_WALL, HALF, SPOKES = (1, 0, 0, 0, 0, 0), (1, 1, 1, 0, 0, 0), (1, 0, 1, 0, 1, 0)
-TWO_GAPS, WIDE_GAP, ONE_GAP = (1, 1, 0, 1, 1, 0), (1, 1, 1, 1, 0, 0), (1, 1, 1, 1, 1, 0)
+ONE_WALL = (1, 0, 0, 0, 0, 0)
+HALF = (1, 1, 1, 0, 0, 0)
+SPOKES = (1, 0, 1, 0, 1, 0)
+TWO_GAPS = (1, 1, 0, 1, 1, 0)
+WIDE_GAP = (1, 1, 1, 1, 0, 0)
+ONE_GAP = (1, 1, 1, 1, 1, 0)
 
 
 class Level(NamedTuple):
@@ -47,7 +54,8 @@ class Hexagon(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": STEPS_PER_SECOND}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None) -> None:
-        self.render_mode, self.action_space = render_mode, gym.spaces.Discrete(3)
+        self.render_mode = render_mode
+        self.action_space = gym.spaces.Discrete(3)
         self.observation_space = gym.spaces.Dict(
             {name: gym.spaces.Box(0, 1, (SIDE, SIDE), np.uint8) for name in VIEW_REACH}
         )
@@ -60,10 +68,12 @@ class Hexagon(gym.Env):
         number = (options or {}).get("level", int(drawn) if seed is None else seed % len(LEVELS))
         if number not in range(len(LEVELS)):
             raise ValueError(f"the levels are 0 to {len(LEVELS) - 1}, not {number!r}")
-        self.level, self._direction = LEVELS[number], self.np_random.choice([-1, 1])
+        self.level = LEVELS[number]
+        self._direction = self.np_random.choice([-1, 1])
         # The last cell stands for everything beyond the edge.
         self.walls = np.zeros((SECTORS, EDGE + THICKNESS + 1), np.uint8)
-        spacing, self._steps = self.level.speed * self.level.interval, 0
+        spacing = self.level.speed * self.level.interval
+        self._steps = 0
         for distance in range(EDGE, CURSOR + spacing - 1, -spacing):
             self._add_ring(distance)
         return self._observe(), {"level": number}
@@ -77,7 +87,8 @@ class Hexagon(gym.Env):
         wanted = (self.place + (0, 1, -1)[action]) % (SECTORS * NOTCHES)
         if not self.walls[wanted // NOTCHES, CURSOR]:
             self.place = wanted
-        speed, self._steps = self.level.speed, self._steps + 1
+        speed = self.level.speed
+        self._steps += 1
         self.walls[:, :-speed] = self.walls[:, speed:]
         self.walls[:, -speed:] = 0
         if self._steps % self.level.interval == 0:
@@ -100,7 +111,8 @@ class Hexagon(gym.Env):
         frame = cells.take(_cell_of_each_pixel(reach, side, angle))
         bearing = 2 * np.pi * ((self.place + 0.5) / NOTCHES / SECTORS + angle / FIELD_TURNS)
         scale = side / 2 / reach
-        size, radius = max(round(3.5 * scale), 1), (CURSOR - 1.5) * scale
+        size = max(round(3.5 * scale), 1)
+        radius = (CURSOR - 1.5) * scale
         top = round(side / 2 - radius * np.sin(bearing) - size / 2)
         left = round(side / 2 + radius * np.cos(bearing) - size / 2)
         frame[top : top + size, left : left + size] = 1

@@ -1,14 +1,13 @@
 """Makes the Gymnasium environment that a config names."""
 
-import importlib
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from worldmodels.config import trust
 from worldmodels.config.schema import General
 from worldmodels.envs import adapters
 from worldmodels.envs.adapter import Adapter
@@ -98,9 +97,7 @@ def _find(name: str) -> Any:
     """A registered spec, or the callable that "module:factory" names."""
     module_name, _, name = name.rpartition(":")
     if module_name:
-        if (here := str(Path.cwd())) not in sys.path:
-            sys.path.append(here)
-        module = importlib.import_module(module_name)
+        module = trust.import_named(module_name)
         if callable(factory := getattr(module, name, None)):
             return factory
     if name not in gym.registry:

@@ -77,7 +77,8 @@ class Preprocessor:
 
     def frame(self, observation: Any) -> np.ndarray:
         """The whole image as uint8 `[height, width, 1 or 3]`."""
-        task, observation = self._task, self._chosen(observation)
+        task = self._task
+        observation = self._chosen(observation)
         image = np.asarray(None if isinstance(observation, Mapping | tuple) else observation)
         if not is_image(image.shape):
             hint = " This agent looks at the screen: pass it env.render()." if task.rendered else ""

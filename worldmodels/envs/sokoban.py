@@ -27,7 +27,9 @@ class Sokoban(gym.Env):
         """`size` counts the outer wall; `walls` stand inside it."""
         if size < 5 or boxes < 1 or walls < 0 or 3 * boxes + walls > (size - 2) ** 2 * 2 // 3:
             raise ValueError(f"a room of size {size} cannot hold {boxes} boxes and {walls} walls")
-        self._size, self._counts, self.render_mode = size, (boxes, walls), render_mode
+        self._size = size
+        self._counts = (boxes, walls)
+        self.render_mode = render_mode
         self.action_space = gym.spaces.Discrete(8)
         self.observation_space = gym.spaces.Box(0, 255, (size * TILE, size * TILE, 3), np.uint8)
 
@@ -42,7 +44,9 @@ class Sokoban(gym.Env):
         boxes, walls = self._counts
         inside = [(r, c) for r in range(1, self._size - 1) for c in range(1, self._size - 1)]
         cells = [inside[i] for i in self.np_random.permutation(len(inside))][walls:]
-        self.floor, self.targets, self.player = set(cells), set(cells[:boxes]), cells[boxes]
+        self.floor = set(cells)
+        self.targets = set(cells[:boxes])
+        self.player = cells[boxes]
         self.boxes = set(self.targets)
         for direction in self.np_random.integers(4, size=self.np_random.integers(20, 120)):
             ahead, behind = (_step(self.player, direction, sign) for sign in (1, -1))

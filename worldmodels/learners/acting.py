@@ -71,7 +71,8 @@ class ActionSetPlayer:
 
     def __init__(self, agent: Weights, network: Any) -> None:
         own = Weights(agent.meta["learner"], agent.under("network"), agent.meta, agent.origin)
-        self.meta, self.network = agent.meta, checkpoints.restore(lambda s: network(**s), own)
+        self.meta = agent.meta
+        self.network = checkpoints.restore(lambda sizes: network(**sizes), own)
         with checkpoints.interpreting(agent):
             self.task = Task.model_validate(agent.meta["task"])
 
@@ -80,10 +81,12 @@ class ActionSetPolicy:
     """A subclass says which entry of the action set to take."""
 
     def __init__(self, task: Task, meta: dict[str, Any], options: PolicyOptions) -> None:
-        self.task, self.options, self._version = task, options, meta["version"]
+        self.task = task
+        self.options = options
+        self._version = meta["version"]
         self.action_set = task.action_space.typed(np.array(meta["menu"]))
         self.history = History(len(options.seeds), meta["model"]["stack"])
-        # Playing for a recording that crops or resizes otherwise, it must make its own states.
+        # If the recording crops or resizes differently, the agent preprocesses for itself.
         self._own_look = None if task.sees_like(options.worlds[0].task) else Preprocessor(task)
         self._noise = None
         if options.noise is not None:
@@ -115,7 +118,8 @@ class ActionSetPolicy:
 
     def legal(self, rows: np.ndarray) -> np.ndarray:
         """Which entries of the action set may be taken, `[B, choices]`."""
-        space, legal = self.task.action_space, np.ones((len(rows), len(self.action_set)), bool)
+        space = self.task.action_space
+        legal = np.ones((len(rows), len(self.action_set)), bool)
         for place, row in enumerate(rows):
             if (mask := space.legal(self.options.worlds[row].raw)) is not None:
                 legal[place] = mask[self.action_set[:, 0] - int(space.low[0] or 0)]

@@ -47,14 +47,17 @@ def read_episode(file: Recording, index: int, task: Task) -> Episode:
 
 def check_episode(episode: Episode, task: Task, action_set: np.ndarray, levels: int) -> None:
     """Whatever would stop training, or be learnt as nonsense, is refused here."""
-    states, final, actions = episode.states, episode.final_state, episode.actions
+    states = episode.states
+    final = episode.final_state
+    actions = episode.actions
     for shape in states.shape[1:], task.state_shape if final is None else final.shape:
         if shape != task.state_shape:
             raise WorldModelsError(f"Its states have the shape {shape}, not {task.state_shape}.")
     arrays = [states, actions, episode.rewards, *([] if final is None else [final])]
     if not all((np.abs(array) <= np.finfo(np.float32).max).all() for array in arrays):
         raise WorldModelsError("It has inf or NaN in its states, actions or rewards.")
-    space, (low, high) = task.action_space, task.action_space.bounds
+    space = task.action_space
+    low, high = task.action_space.bounds
     if actions.shape[1] != space.dim or ((actions < low - 1e-6) | (actions > high + 1e-6)).any():
         raise WorldModelsError(f"Its actions are not among {space}.")
     nearest = action_set[as_choices(action_set, actions)[:, 0]]

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,7 +31,7 @@ INGESTED = 256  # episodes at a time
 
 
 def _as_copy(episode: Episode, source: int) -> Episode:
-    """Whichever network searched it before, to this run that search is stale."""
+    """A search by another run's network counts as the oldest, so it is reanalysed first."""
     stale = {"analysed": 0} if episode.label("analysed") > 0 else {}
     return replace(episode, source=source, per_episode={**episode.per_episode, **stale})
 
@@ -42,10 +43,14 @@ class Experience:
     def __init__(
         self, run: RunFolder, general: General, task: Task, action_set: np.ndarray
     ) -> None:
-        self._run, self._general, self.task, self._action_set = run, general, task, action_set
+        self._run = run
+        self._general = general
+        self.task = task
+        self._action_set = action_set
         self._pipe: PipeReader | None = None
         self.taken = self.games = self.frames = 0
-        self._level_frames, self._level_lengths = np.zeros(general.levels), np.ones(general.levels)
+        self._level_frames = np.zeros(general.levels)
+        self._level_lengths = np.ones(general.levels)
         self._unsaved: list[Episode] = []
         self._open = ExitStack()
 
@@ -67,7 +72,8 @@ class Experience:
         return self
 
     def _writer(self) -> EpisodeWriter:
-        settings, meta = self._run.config.recording, {"env": self.task.model_dump(mode="json")}
+        settings = self._run.config.recording
+        meta = {"env": self.task.model_dump(mode="json")}
         return EpisodeWriter(
             self._run.rollouts,
             meta,
@@ -78,7 +84,7 @@ class Experience:
     def _copy(self, path: Path) -> None:
         settle(path)
         with open_all([path], latent=False) as (file,):
-            check_recording(file, self.task, dynamics=self._run.config.run.learner == "muzero")
+            check_recording(file, self.task, dynamics=self._run.config.method.learns_dynamics)
             if path.resolve() == self._run.rollouts.resolve():
                 raise WorldModelsError(f"{path} is this run's own recording: it adds nothing.")
             for index in range(len(file)):
@@ -91,15 +97,15 @@ class Experience:
                     ) from error
             with self._writer() as writer, bar("warm start", len(file), "episodes") as progress:
                 writer.expect(*self.task.example_step())
-                known, waiting = set(writer.sources), []
-                for index, digest in enumerate(file.digests.tolist()):
-                    if digest not in known:
-                        waiting.append(_as_copy(read_episode(file, index, self.task), digest))
-                    if len(waiting) == 512 or sum(e.states.nbytes for e in waiting) > PART_BYTES:
-                        writer.add(waiting)
-                        waiting = []
-                    progress.update()
-                writer.add(waiting)
+                known = set(writer.sources)
+
+                def copies() -> Iterator[Episode]:
+                    for index, digest in enumerate(file.digests.tolist()):
+                        if digest not in known:
+                            yield _as_copy(read_episode(file, index, self.task), digest)
+                        progress.update()
+
+                writer.extend(copies())
             log.info(f"warm start: {len(file):,} episodes from {path}")
 
     @property
@@ -114,19 +120,17 @@ class Experience:
 
     def next_recorded(self, count: int) -> list[Episode]:
         """Copied and played episodes never share a group, so groups repeat on resuming."""
-        copied = [
-            bool(self.writer.sources[i]) for i, _ in zip(self._backlog, range(count), strict=False)
-        ]
-        return list(self.recorded([*copied, not copied[0]].index(not copied[0])))
+        copied = (bool(self.writer.sources[index]) for index in islice(self._backlog, count))
+        _, alike = next(groupby(copied))
+        return list(self.recorded(len(list(alike))))
 
     def play(self, agent: Weights, count: int) -> list[Episode]:
         config = self._run.config
         request = collecting(config, self._general, agent, exploring=True)
         request = replace(request, seeds=self._seeds(count), batch=config.learning.episodes_per_job)
         request = replace(request, hashed_options=self.writer.hashed_options)
-        return self._accept(
-            [e for batch in play(self._run.compute.workers, request) for e in batch]
-        )
+        batches = play(self._run.compute.workers, request)
+        return self._accept([episode for batch in batches for episode in batch])
 
     def ingest(self, wait: float) -> list[Episode]:
         """Those that have come through the pipe. They are on disk when this returns."""
@@ -137,7 +141,8 @@ class Experience:
         return episodes
 
     def _usable(self, episodes: list[Episode]) -> list[Episode]:
-        usable, kind = [], self.task.example_step()[0].dtype
+        usable = []
+        kind = self.task.example_step()[0].dtype
 
         def typed(states: Any) -> Any:
             return states.astype(kind) if kind.kind == "f" else cast(states, kind, "states")
@@ -168,9 +173,12 @@ class Experience:
 
     def _seeds(self, count: int) -> list[int]:
         """A seed sets the level. Each goes to the level that will have had the least play."""
-        levels, expected, seeds = self._general.levels, self._level_frames.copy(), []
-        pool, stream = seeding.TRAINING_SEEDS[::levels], (self._run.seed, "learn")
-        for seed in seeding.episode_seeds(pool, self.games + self.writer.dropped, count, *stream):
+        levels = self._general.levels
+        expected = self._level_frames.copy()
+        seeds = []
+        pool = seeding.TRAINING_SEEDS[::levels]
+        first = self.games + self.writer.dropped
+        for seed in seeding.episode_seeds(pool, first, count, self._run.seed, "learn"):
             level = int(expected.argmin())
             expected[level] += self._level_lengths[level]
             seeds.append(seed + (level - seed) % levels)
@@ -179,9 +187,10 @@ class Experience:
     def _counted(self, episode: Episode) -> Episode:
         self.taken += 1
         if not episode.source:
-            frames, level = len(episode) * self.task.action_repeat, episode.label("level")
-            level %= self._general.levels
-            self.games, self.frames = self.games + 1, self.frames + frames
+            frames = len(episode) * self.task.action_repeat
+            level = episode.label("level") % self._general.levels
+            self.games += 1
+            self.frames += frames
             self._level_frames[level] += frames
             self._level_lengths[level] += (frames - self._level_lengths[level]) / 4
         return episode

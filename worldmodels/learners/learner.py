@@ -38,6 +38,13 @@ class Learner:
                 "sides of at least that. Lower it, or set it to 0."
             )
         self.networks = nn.ModuleDict()  # all are saved; "online" is trained, and plays
+        # What an agent holds beside its network.
+        self.extra_arrays: dict[str, np.ndarray] = {}
+        self.extra_meta: dict[str, Any] = {}
+
+    @property
+    def online(self) -> Any:
+        return self.networks["online"]
 
     def check(self) -> None:
         """Refuse a task or settings that this learner cannot learn from."""
@@ -46,7 +53,7 @@ class Learner:
         return ()
 
     def build(self, saved: Weights | None) -> None:
-        """Complete `sizes`, and fill `networks`. `saved` holds whatever was last put in `agent`."""
+        """Complete `sizes`, and fill `networks` and the extras. `saved` holds the last extras."""
         raise NotImplementedError
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
@@ -56,8 +63,7 @@ class Learner:
     def observe(self, states: dict[str, Tensor]) -> dict[str, Tensor]:
         """Call it on the states that each batch starts from. Returns them."""
         if self.config.learning.standardise:
-            online: Any = self.networks["online"]
-            online.towers.observe(states)
+            self.online.towers.observe(states)
         return states
 
     def after_batch(self, batches: int) -> None:
@@ -73,8 +79,8 @@ class Learner:
     def agent(self, version: int) -> Weights:
         meta = {"learner": self.config.run.learner, "model": self.sizes, "version": version}
         meta |= {"task": self.task.model_dump(mode="json"), "menu": self.action_set.tolist()}
-        arrays = prefixed("network", checkpoints.arrays_of(self.networks["online"]))
-        return Weights("agent", arrays, meta)
+        arrays = prefixed("network", checkpoints.arrays_of(self.online))
+        return Weights("agent", arrays | self.extra_arrays, meta | self.extra_meta)
 
     def sampling(self, rng: np.random.Generator) -> dict[str, Any]:
         """The options for the buffer's `sample` methods."""

@@ -42,9 +42,8 @@ class Session:
                 f"{new.get(key, 0)}.\nKeep the old setting, or start a new run folder with -d."
             )
         checkpoints.place(learner.networks, run.compute.device)
-        self._online = learner.networks["online"]
         decay = run.config.learning.weight_decay
-        self._optimiser = descent.adam(self._online, eps=1e-5, weight_decay=decay)
+        self._optimiser = descent.adam(learner.online, eps=1e-5, weight_decay=decay)
         replay = run.config.replay
         keys = Config.keys_for(Affects.BUFFER)
         layout = {key: value for key, value in replay if f"replay.{key}" in keys}
@@ -56,13 +55,16 @@ class Session:
             **layout,
         )
         self._layout = seeding.fingerprint(layout)
-        self._batches, self._owed, self._validated = 0, 0.0, -1
+        self._batches = 0
+        self._owed = 0.0
+        self._validated = -1
         self._first_loss = 0.0
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # since the last row
         self._games: list[dict[str, object]] = []
 
     def run(self, experience: Experience) -> None:
-        settings, saved_at = self._run.config.learning, time.monotonic()
+        settings = self._run.config.learning
+        saved_at = time.monotonic()
         if (saved := self._run.learning_state) is not None:
             self._resume(saved, experience)
         else:
@@ -106,7 +108,8 @@ class Session:
         return played + experience.ingest(0 if count else WAIT_SECONDS)
 
     def _learn_from(self, episodes: list[Episode], experience: Experience) -> None:
-        config, first = self._run.config, experience.taken - len(episodes)
+        config = self._run.config
+        first = experience.taken - len(episodes)
         for number, episode in enumerate(episodes, first + 1):
             self._buffer.add(self._learner.prepare(episode))
             labels = {name: episode.label(name) for name in ("level", "agent", "version")}
@@ -114,7 +117,8 @@ class Session:
             self._games.append({**figures, **labels})
             self._note("play_return", episode.score)
         enough = min(config.replay.min_steps, config.replay.capacity // 4)
-        steps, settings = sum(map(len, episodes)), config.learning
+        steps = sum(map(len, episodes))
+        settings = config.learning
         self._owed += steps * settings.replay_ratio / settings.batch_size
         if len(self._buffer) >= max(enough, 1) and experience.taken >= config.replay.min_games:
             self._learner.after_play(self._buffer, len(episodes), self._batches)
@@ -134,7 +138,8 @@ class Session:
                     "untouched.\nLower learning.learning_rate, and check the observations for NaN."
                 )
             descent.descend(self._optimiser, figures["loss"], self._rate(), MAX_GRADIENT)
-            self._batches, self._owed = self._batches + 1, self._owed - 1
+            self._batches += 1
+            self._owed -= 1
             self._learner.after_batch(self._batches)
 
     def _rate(self) -> float:
@@ -148,7 +153,8 @@ class Session:
         self._sums[name][1] += 1
 
     def _validate(self, experience: Experience) -> None:
-        run, agent = self._run, self._learner.agent(self._batches)
+        run = self._run
+        agent = self._learner.agent(self._batches)
         # Winning against itself would only show that it is weak in the other seat.
         count = run.config.learning.validation_episodes
         alone = is_self_play(run.eval_env.game_name, run.eval_env.env_kwargs)
@@ -161,7 +167,8 @@ class Session:
         if episodes:
             returns = np.array([episode.score for episode in episodes])
             row |= {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
-            row["best"], line = int(returns.mean() >= record), f"{line}: {verdict(returns, record)}"
+            row["best"] = int(returns.mean() >= record)
+            line = f"{line}: {verdict(returns, record)}"
         log.info(line)
         run.logs.add("learning", [row], key=["batches"])
         self._validated = self._batches
@@ -175,8 +182,8 @@ class Session:
         agent = self._learner.agent(self._batches)
         weights.save(self._run.latest, agent)
         arrays = prefixed("networks", checkpoints.arrays_of(self._learner.networks))
-        arrays |= {name: x for name, x in agent.arrays.items() if not name.startswith("network.")}
-        arrays |= checkpoints.adam_arrays(self._optimiser, self._online)
+        arrays |= self._learner.extra_arrays
+        arrays |= checkpoints.adam_arrays(self._optimiser, self._learner.online)
         arrays |= prefixed("buffer", self._buffer.changes())
         meta = agent.meta | {"layout": self._layout, "sums": self._sums, "owed": self._owed}
         meta |= {name: getattr(experience, name) for name in ("taken", "games", "frames")}
@@ -192,9 +199,11 @@ class Session:
                     f"has {experience.waiting:,}. Put the recording back, or start a new folder."
                 )
             self._learner.networks.load_state_dict(checkpoints.tensors_of(saved.under("networks")))
-            checkpoints.restore_adam(self._optimiser, self._online, saved)
-            self._batches, self._owed = saved.meta["batches"], saved.meta["owed"]
-            self._validated, self._first_loss = saved.meta["validated"], saved.meta["first_loss"]
+            checkpoints.restore_adam(self._optimiser, self._learner.online, saved)
+            self._batches = saved.meta["batches"]
+            self._owed = saved.meta["owed"]
+            self._validated = saved.meta["validated"]
+            self._first_loss = saved.meta["first_loss"]
             self._sums.update(saved.meta["sums"])
         with bar("refill the buffer", taken, "episodes") as progress:
             for episode in experience.recorded(taken):

@@ -71,9 +71,11 @@ class Towers(nn.Module):
         self, views: Sequence[Any], stack: int, channels: int, choices: int = 0, window: int = 0
     ) -> None:
         super().__init__()
-        self._views, self._choices = [View.model_validate(view) for view in views], choices
+        self._views = [View.model_validate(view) for view in views]
+        self._choices = choices
         planes = 1 if choices else 0
-        self.towers, self.width = nn.ModuleList(), stack * choices
+        self.towers = nn.ModuleList()
+        self.width = stack * choices
         for view in self._views:
             tower: nn.Module
             if _is_picture(view):
@@ -133,8 +135,12 @@ def _tower(height: int, width: int, depth: int, channels: int) -> tuple[nn.Seque
     patch = 4 if min(height, width) >= 32 else 2
     padding = (-height % patch + 1) // 2, (-width % patch + 1) // 2
     tower = nn.Sequential(nn.Conv2d(depth, channels, patch, patch, padding), nn.ReLU(inplace=True))
-    height, width, depth = math.ceil(height / patch), math.ceil(width / patch), channels
+    height = math.ceil(height / patch)
+    width = math.ceil(width / patch)
+    depth = channels
     while height * width > 25:
         tower.extend([nn.Conv2d(depth, 2 * channels, 3, 2, 1), nn.ReLU(inplace=True)])
-        height, width, depth = math.ceil(height / 2), math.ceil(width / 2), 2 * channels
+        height = math.ceil(height / 2)
+        width = math.ceil(width / 2)
+        depth = 2 * channels
     return tower, height * width * depth

@@ -53,12 +53,16 @@ class ReplayBuffer:
             )
         if capacity < (least := levels * (stack + 2)):
             raise WorldModelsError(f"The capacity must be at least {least}, not {capacity}.")
-        self._size, self._levels, self._views = capacity // levels, levels, tuple(views)
-        self._rules = RingSpec(stack, stack - 1 + past_actions, n_step, discount, alpha)
+        self._size = capacity // levels
+        self._levels = levels
+        self._views = tuple(views)
+        history = stack if past_actions else stack - 1
+        self._rules = RingSpec(stack, history, n_step, discount, alpha)
         self._rings: list[Ring] = []
         self._added = 0
         self._env: dict[str, Any] = {"views": [view.model_dump() for view in self._views]}
-        self._ledger, self._lock = Ledger(), threading.RLock()
+        self._ledger = Ledger()
+        self._lock = threading.RLock()
         self._rng = np.random.default_rng(seed)
 
     def __len__(self) -> int:
@@ -78,9 +82,12 @@ class ReplayBuffer:
             pack(self._views, x) if isinstance(x, Mapping) and self._views else x
             for x in (episode.states, episode.final_state)
         )
-        states, rewards = np.asarray(states), np.asarray(episode.rewards, float)
-        actions, final = np.asarray(episode.actions), None if final is None else np.asarray(final)
-        if rewards.ndim != 1 or not states.shape[:1] == actions.shape[:1] == rewards.shape > (0,):
+        states = np.asarray(states)
+        rewards = np.asarray(episode.rewards, float)
+        actions = np.asarray(episode.actions)
+        final = None if final is None else np.asarray(final)
+        aligned = states.shape[:1] == actions.shape[:1] == rewards.shape
+        if rewards.ndim != 1 or not rewards.size or not aligned:
             raise WorldModelsError(
                 "An episode needs a state, an action and a reward for each of 1 or more steps, not "
                 f"the shapes {states.shape}, {actions.shape} and {rewards.shape}."
@@ -92,8 +99,8 @@ class ReplayBuffer:
             )
         per_step = {name: np.asarray(column) for name, column in episode.per_step.items()}
         actions = actions.reshape(len(actions), -1)
-        arrays: Any = {"states": states, "actions": actions, "rewards": rewards}
-        episode = replace(episode, **arrays, final_state=final, per_step=per_step)
+        episode = replace(episode, states=states, actions=actions, rewards=rewards)
+        episode = replace(episode, final_state=final, per_step=per_step)
         episode.check_columns()
         return episode
 
@@ -104,11 +111,12 @@ class ReplayBuffer:
         refuse_non_finite(episode, f"Episode {self._ledger.games} for the buffer", self._views)
         self._rings = rings
         ring = rings[level]
-        before = ring.evicted_steps, ring.evicted_draws
+        steps_before = ring.evicted_steps
+        draws_before = ring.evicted_draws
         ring.add(episode, self._added)
         self._added += 1
-        self._ledger.evicted_steps += ring.evicted_steps - before[0]
-        self._ledger.evicted_draws += ring.evicted_draws - before[1]
+        self._ledger.evicted_steps += ring.evicted_steps - steps_before
+        self._ledger.evicted_draws += ring.evicted_draws - draws_before
 
     def sample(
         self,
@@ -157,7 +165,8 @@ class ReplayBuffer:
             raise WorldModelsError('Sample at least 1 step, by "step", "episode" or "priority".')
         if by == "priority" and not self._rules.alpha:
             raise WorldModelsError("Sampling by priority needs a buffer with an alpha over 0.")
-        rng, parts = rng or self._rng, []
+        rng = rng or self._rng
+        parts = []
         with self._lock:
             for level, share in self._shares(count, by, equal, rng):
                 ring = self._rings[level]
@@ -184,7 +193,7 @@ class ReplayBuffer:
         if not ready:
             raise WorldModelsError("The buffer has no step to draw. Add an episode first.")
         if len(ready) == 1:
-            return [(*ready, count)]  # type: ignore[list-item]
+            return [(level, count) for level in ready]
         if equal:
             counts = count // len(ready) + (rng.permutation(len(ready)) < count % len(ready))
         else:
@@ -194,7 +203,8 @@ class ReplayBuffer:
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """A step's priority becomes (|error| + 0.001)^alpha. Evicted ids are ignored."""
-        ids, errors = np.asarray(ids, np.int64), np.abs(np.asarray(errors, np.float32))
+        ids = np.asarray(ids, np.int64)
+        errors = np.abs(np.asarray(errors, np.float32))
         if ids.ndim != 1 or errors.shape != ids.shape or not np.isfinite(errors).all():
             raise WorldModelsError("Give one finite error for each id.")
         own, levels = np.divmod(ids, self._levels)
@@ -215,8 +225,10 @@ class ReplayBuffer:
         with self._lock:
             if not self._rings:
                 raise WorldModelsError("The buffer is empty, so there is nothing to save.")
-            states, actions = self._rings[0].states, self._rings[0].actions
-            chunk, meta = layout.usual_chunk(states[0].nbytes), {"env": self._env}
+            states = self._rings[0].states
+            actions = self._rings[0].actions
+            chunk = layout.usual_chunk(states[0].nbytes)
+            meta = {"env": self._env}
             sizes = states.shape[1:], states.dtype, actions.shape[1], actions.dtype, chunk
             counters = self._ledger.as_json()
             counters["largest_errors"] = [ring.largest_error for ring in self._rings]
@@ -230,16 +242,16 @@ class ReplayBuffer:
         with open_all([path], latent=False) as (file,), self._lock:
             self._check_views(file)
             file.check_finite()
-            counters, first = None if self._rings else file.counters, 0
+            counters = None if self._rings else file.counters
+            first = 0
             self._env = self._env if self._rings else file.header.env | self._env
             if counters is not None:
                 ledger, first = Ledger.from_json(counters, file.path)
                 for index in range(min(first, len(file))):
                     self._hold(self._checked(file.episode(index)))
                 self._ledger = ledger
-                for ring, error in zip(
-                    self._rings, counters.get("largest_errors", ()), strict=False
-                ):
+                errors = counters.get("largest_errors", ())
+                for ring, error in zip(self._rings, errors, strict=False):
                     ring.largest_error = max(ring.largest_error, float(error))
             for index in range(first, len(file)):
                 self.add(file.episode(index))
@@ -248,7 +260,8 @@ class ReplayBuffer:
         theirs = file.header.views
         if theirs != self._views and (self._views or self._rings):
             raise WorldModelsError(f"{file.path} has the views {theirs}, not {self._views}.")
-        self._views, self._env["views"] = theirs, [view.model_dump() for view in theirs]
+        self._views = theirs
+        self._env["views"] = [view.model_dump() for view in theirs]
 
     def _by_age(self) -> Iterator[tuple[Ring, Held]]:
         levels = [[(ring, held) for held in ring.episodes] for ring in self._rings]
@@ -257,7 +270,8 @@ class ReplayBuffer:
 
 def _fitted(episode: Episode, rings: list[Ring], packed_bytes: int) -> Episode:
     """In the rings' types. Everything is checked first, so that a refusal changes nothing."""
-    ring, final = rings[0], episode.final_state
+    ring = rings[0]
+    final = episode.final_state
     state_shape = (packed_bytes,) if packed_bytes else ring.states.shape[1:]
     shapes = [
         ("states", episode.states.shape[1:], state_shape),

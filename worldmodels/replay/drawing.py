@@ -7,10 +7,12 @@ from worldmodels.replay.samples import Transitions, Unrolls
 
 
 def transitions(ring: Ring, rows: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> Transitions:
-    stack, n_step = ring.rules.stack, ring.rules.n_step
+    stack = ring.rules.stack
+    n_step = ring.rules.n_step
     if n_step == 1:  # the two stacks share all frames but one
         frames = ring.frames(rows, np.arange(1 - stack, 2))
-        states, following = frames[:, :-1], frames[:, 1:]
+        states = frames[:, :-1]
+        following = frames[:, 1:]
     else:
         later = (rows + np.minimum(ring.left[rows], n_step)) % ring.size
         states, following = (ring.frames(at, np.arange(1 - stack, 1)) for at in (rows, later))
@@ -32,9 +34,11 @@ def unrolls(
     choices: int,
     rng: np.random.Generator,
 ) -> Unrolls:
-    ahead, left = np.arange(steps + 1), ring.left[rows, None]
+    ahead = np.arange(steps + 1)
+    left = ring.left[rows, None]
     places = (rows[:, None] + np.minimum(ahead, left)) % ring.size
-    inside, offsets = ahead < left, np.arange(1 - ring.rules.stack, 1)
+    inside = ahead < left
+    offsets = np.arange(1 - ring.rules.stack, 1)
     led_here = ring.actions[:, 0][(places[..., None] + offsets - 1) % ring.size]
     led_here = np.where(ring.age[places][..., None] + offsets > 0, led_here.astype(int), -1)
     taken = np.where(inside, ring.actions[places, 0], rng.integers(choices, size=inside.shape))

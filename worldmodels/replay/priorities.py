@@ -24,7 +24,8 @@ class Priorities:
         blocks = rows // self._width
         blocks = np.unique(blocks) if len(blocks) > 1024 else blocks
         self._within[blocks] = sums = self._weights.take(blocks, 0).cumsum(1, np.float64)
-        self._totals[blocks + 1], self._ends = sums[:, -1], None
+        self._totals[blocks + 1] = sums[:, -1]
+        self._ends = None
 
     @property
     def total(self) -> float:

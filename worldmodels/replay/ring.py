@@ -37,7 +37,9 @@ class Held:
 
 class Ring:
     def __init__(self, size: int, example: Episode, rules: RingSpec) -> None:
-        self.size, self.rules, self.head = size, rules, 0
+        self.size = size
+        self.rules = rules
+        self.head = 0
         self.states, self.actions = (
             np.zeros((size, *rows.shape[1:]), rows.dtype)
             for rows in (example.states, example.actions)
@@ -51,7 +53,8 @@ class Ring:
         self.columns: dict[str, np.ndarray] = {}
         self.priorities = Priorities(size) if rules.alpha else None
         self.episodes: deque[Held] = deque()
-        self.drawable_count, self.largest_error = 0, 1.0
+        self.drawable_count = 0
+        self.largest_error = 1.0
         self.evicted_steps = self.evicted_draws = 0
         self._spans: np.ndarray | None = None
 
@@ -61,7 +64,8 @@ class Ring:
 
     def add(self, episode: Episode, number: int) -> None:
         """With no final state and no termination, the last step serves only as a successor."""
-        steps, ended = len(episode), episode.ending == Ending.TERMINATED
+        steps = len(episode)
+        ended = episode.ending == Ending.TERMINATED
         final = episode.final_state
         count = steps + (final is not None or ended)
         kept = np.arange(max(count - self.size, 0), count)  # the rest would be evicted at once
@@ -90,8 +94,10 @@ class Ring:
         )
         put(self.returns, parts[0])
         put(self.discounts, parts[1])
-        self.age[rows], self.left[rows] = kept + episode.label("evicted"), count - 1 - kept
-        self.terminated[rows], self.drawable[rows] = ended, kept < count - 1
+        self.age[rows] = kept + episode.label("evicted")
+        self.left[rows] = count - 1 - kept
+        self.terminated[rows] = ended
+        self.drawable[rows] = kept < count - 1
         self.blank[rows] = (kept == steps) & (final is None)
         self.drawable_count += len(rows) - 1
 
@@ -157,7 +163,8 @@ class Ring:
         if by == "episode":
             firsts, counts = self.spans()[rng.integers(len(self.spans()), size=count)].T
             return (firsts + rng.integers(counts)) % self.size
-        filled, found = min(self.head, self.size), np.empty(0, np.intp)
+        filled = min(self.head, self.size)
+        found = np.empty(0, np.intp)
         while len(found) < count:
             tried = rng.random(count * filled // self.drawable_count + 16) * filled
             rows = tried.astype(np.intp)

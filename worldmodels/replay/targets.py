@@ -20,9 +20,11 @@ def n_step_parts(
 
     where s(i) is 1 if p_i = p_t and otherwise -1, and b is 0 only at termination.
     """
-    length, steps = len(rewards), np.arange(len(rewards))
+    length = len(rewards)
+    steps = np.arange(length)
     hops = np.minimum(n, length - steps)
-    sums, kernel = np.zeros(length), discount ** np.arange(min(n, length))
+    sums = np.zeros(length)
+    kernel = discount ** np.arange(min(n, length))
     for player in np.unique(players[:-1]):
         signed = np.where(players[:-1] == player, rewards, -rewards)
         found = np.convolve(signed[::-1], kernel)[length - 1 :: -1]

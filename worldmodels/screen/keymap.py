@@ -45,7 +45,8 @@ def _at_rest(space: ActionSpace) -> np.ndarray:
 
 
 def _usual_keys(space: ActionSpace, env_id: str) -> Table:
-    rest, (low, high) = _at_rest(space), space.bounds
+    rest = _at_rest(space)
+    low, high = space.bounds
     table = {IDLE: rest.tolist()}
     own = adapters.named(env_id).keys
     if own and all(len(action) == space.dim for action in own.values()):

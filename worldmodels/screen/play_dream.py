@@ -31,7 +31,8 @@ def _play(window: Window, model: TrainedRun, episodes: DreamEpisodes, seed: int)
     seconds = model.seconds_per_step
     rng = seeding.generator(seed, "play")
     help_lines = [f"Play with: {', '.join(keymap.names)}", _HELP]
-    by_agent, number = False, 0
+    by_agent = False
+    number = 0
 
     def show(note: str, after: float) -> None:
         status = f"dream {number}, step {steps}, return {total:.1f}"
@@ -41,7 +42,10 @@ def _play(window: Window, model: TrainedRun, episodes: DreamEpisodes, seed: int)
 
     while not window.closed:
         episodes.reset(1, rng)
-        number, steps, total, ended = number + 1, 0, 0.0, False
+        number += 1
+        steps = 0
+        total = 0.0
+        ended = False
         show("starting", 0)
         while not ended:
             pressed, held = window.keys()
@@ -57,7 +61,8 @@ def _play(window: Window, model: TrainedRun, episodes: DreamEpisodes, seed: int)
                 show(who, WAITING_FRAME)
                 continue
             (reward,), (ended,) = episodes.step(action[None])
-            steps, total = steps + 1, total + reward
+            steps += 1
+            total += reward
             if keymap.action(set()) is None and not driving:
                 show(who, 0)  # a game of turns answers at once
             show("the end" if ended else who, seconds)

@@ -1,7 +1,7 @@
 """Adds episodes from other tools' formats to a recording."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,6 @@ from worldmodels.store import minari, npz
 from worldmodels.store.finite import refuse_non_finite
 from worldmodels.store.writer import EpisodeWriter
 from worldmodels.task import ActionSpace, Task, is_image
-
-PART_BYTES = 16 << 20
 
 
 def import_data(
@@ -59,16 +57,7 @@ def import_data(
             "steps of the environment, set general.action_repeat to match them."
         )
 
-    options: dict[str, Any] = {
-        "chunk_size": settings.chunk_size,
-        "state_dtype": settings.state_dtype,
-    }
-    with (
-        EpisodeWriter(output, {"env": env}, **options) as writer,
-        bar("import", count, "episodes") as progress,
-    ):
-        held, before = set(writer.sources), len(writer)
-        waiting: list[Episode] = []
+    def new_episodes(held: set[int]) -> Iterator[Episode]:
         seen: Counter[int] = Counter()
         for name, episode in zip(names, episodes, strict=True):
             progress.update()
@@ -80,13 +69,16 @@ def import_data(
             seen[content] += 1  # a source may hold the same episode twice
             mark = digest([np.array([content, seen[content]])])
             if len(episode) and mark not in held:
-                waiting.append(
-                    replace(_fit(run, game, episode) if preprocess else episode, source=mark)
-                )
-            if len(waiting) == 256 or sum(e.states.nbytes for e in waiting) > PART_BYTES:
-                writer.add(waiting)
-                waiting = []
-        writer.add(waiting)
+                yield replace(_fit(run, game, episode) if preprocess else episode, source=mark)
+
+    with (
+        EpisodeWriter(
+            output, {"env": env}, chunk_size=settings.chunk_size, state_dtype=settings.state_dtype
+        ) as writer,
+        bar("import", count, "episodes") as progress,
+    ):
+        before = len(writer)
+        writer.extend(new_episodes(set(writer.sources)))
         log.info(f"import: added {len(writer) - before:,} of {count:,} episodes to {output}")
         if not len(writer):
             raise WorldModelsError(f"{source} holds no episode with a whole step.")

@@ -72,8 +72,11 @@ class HDF5DataGenerator:
                 log.warning(f"The newest episodes of {path} are left out: {error}")
         self._open = ExitStack()
         self._files = self._open.enter_context(open_all(paths))
-        self._batch_size, self._length = batch_size, sequence_len
-        self._terminal_prob, self._seed, self._epochs = terminal_prob, seed, count()
+        self._batch_size = batch_size
+        self._length = sequence_len
+        self._terminal_prob = terminal_prob
+        self._seed = seed
+        self._epochs = count()
         self._episodes = choose_episodes(self._files, split, validation_fraction, dataset_fraction)
         self._latent = self._files[0].header.latent
         self._segments = self._cut()
@@ -133,7 +136,7 @@ class HDF5DataGenerator:
         block = max(file.header.chunk_size for file in self._files)
         capacity = min(BUFFER_BYTES // header.state_bytes, 64 * block)
         numbers, starts, stops, _ = self._segments.T
-        firsts = np.concatenate([[0], (-((starts - stops) // block)).cumsum()])
+        firsts = np.concatenate([[0], _divided_up(stops - starts, block).cumsum()])
         order = np.arange(firsts[-1], dtype=np.int32)
         rng.shuffle(order)
         stride = max(1, capacity // block)
@@ -150,7 +153,7 @@ class HDF5DataGenerator:
 
     def _windows(self, segments: np.ndarray) -> np.ndarray:
         """How many windows each segment gives to one pass."""
-        return -((segments[:, 1] - segments[:, 2]) // self._length)
+        return _divided_up(segments[:, 2] - segments[:, 1], self._length)
 
     def _sequence_buffers(self, rng: np.random.Generator) -> Iterator[list[np.ndarray]]:
         """Hold a random set of episodes, and cut windows from them in random order."""
@@ -164,9 +167,8 @@ class HDF5DataGenerator:
             picks = rng.permutation(np.repeat(np.arange(len(group)), self._windows(group)))
             for first in range(0, len(picks), self._batch_size):
                 pick = picks[first : first + self._batch_size]
-                steps = self._window_starts(lengths[pick], rng)[:, None] + np.arange(
-                    self._length + 1
-                )
+                starts = self._window_starts(lengths[pick], rng)
+                steps = starts[:, None] + np.arange(self._length + 1)
                 exists = steps < lengths[pick, None]
                 # The last row of each column is the padding.
                 rows = np.where(exists, offsets[pick, None] + steps, -1)
@@ -188,13 +190,17 @@ class HDF5DataGenerator:
 
     def _load(self, segments: np.ndarray) -> list[np.ndarray]:
         """The segments' states, actions, rewards, end and informed flags, then a row of zeros."""
-        rows, header = int((segments[:, 2] - segments[:, 1]).sum()) + 1, self._files[0].header
+        rows = int((segments[:, 2] - segments[:, 1]).sum()) + 1
+        header = self._files[0].header
         states = np.zeros((rows, *header.state_shape), np.float32)
         actions = np.zeros((rows, header.action_dim), np.float32)
-        rewards, (terminated, informed) = np.zeros(rows, np.float32), np.zeros((2, rows), bool)
+        rewards = np.zeros(rows, np.float32)
+        terminated, informed = np.zeros((2, rows), bool)
         end = 0
         for number, start, stop, index in segments.tolist():
-            file, place = self._files[number], slice(end, end := end + stop - start)
+            file = self._files[number]
+            place = slice(end, end + stop - start)
+            end = place.stop
             states[place] = file.states(start, stop)
             actions[place] = file.actions(start, stop)
             rewards[place] = file.rewards(start, stop)
@@ -218,6 +224,11 @@ class InformedSequences(HDF5DataGenerator):
     """Pairs of `Sequences` and the recording's `informed` flags, `[B, T]`."""
 
     _with_informed = True
+
+
+def _divided_up(lengths: np.ndarray, size: int) -> np.ndarray:
+    """How many pieces of `size` cover each length."""
+    return (lengths + size - 1) // size
 
 
 def choose_episodes(

@@ -64,7 +64,8 @@ def write(file: h5py.File, columns: Mapping[str, Any], first_step: int, first_ep
     counts = {"per_step": file.attrs["N_TRANSITIONS"], "per_episode": file.attrs["N_GAMES"]}
     for path, rows in columns.items():
         if path not in file:
-            row, dtype = rows.shape[1:], _BLANKS[path].dtype
+            row = rows.shape[1:]
+            dtype = _BLANKS[path].dtype
             storage = {"chunks": (256, *row), "compression": "lzf", "fletcher32": True}
             file.create_dataset(path, (0, *row), dtype, maxshape=(None, *row), **storage)
             version = max(file.attrs["FORMAT_VERSION"], layout.COLUMNS_VERSION)

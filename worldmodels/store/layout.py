@@ -196,7 +196,8 @@ def read_header(file: h5py.File) -> tuple[int, Header, np.ndarray]:
     steps = _count(file, "N_TRANSITIONS", MAX_TRANSITIONS)
     games = _count(file, "N_GAMES", MAX_EPISODES)
     states, actions, rewards = (dataset(file, n, steps) for n in ("states", "actions", "rewards"))
-    shape, latent = states.shape[1:], "LATENT_DIM" in file.attrs
+    shape = states.shape[1:]
+    latent = "LATENT_DIM" in file.attrs
     if latent:
         declared: Any = (2, _count(file, "LATENT_DIM", MAX_STATE_BYTES))
     else:

@@ -27,7 +27,8 @@ from worldmodels.store.recording import Recording
 from worldmodels.task import ActionSpace, is_image
 
 VERSION = "0.5.4"  # earlier ones take every image for a JPEG, and must refuse our files
-_DATA, _METADATA = "main_data.hdf5", "metadata.json"
+_DATA = "main_data.hdf5"
+_METADATA = "metadata.json"
 
 
 def datasets_root() -> Path:
@@ -151,7 +152,8 @@ def _describe_actions(space: ActionSpace) -> dict[str, Any]:
         return _box(space.dtype, low, high)
     if space.kind == "multi_binary":
         return {"type": "MultiBinary", "n": space.dim if len(space.shape) == 1 else space.shape}
-    start, sizes = low.astype(int).tolist(), (high - low + 1).astype(int).tolist()
+    start = low.astype(int).tolist()
+    sizes = (high - low + 1).astype(int).tolist()
     if space.kind == "discrete":
         return {"type": "Discrete", "dtype": "int64", "start": start, "n": sizes}
     return {"type": "MultiDiscrete", "dtype": space.dtype, "start": start, "nvec": sizes}
@@ -225,5 +227,6 @@ def _write_episode(file: h5py.File, index: int, episode: Episode, space: ActionS
         np.arange(len(episode)) == len(episode) - 1,
         episode.ending == Ending.TERMINATED,
     )
-    group["terminations"], group["truncations"] = last & terminated, last & (not terminated)
+    group["terminations"] = last & terminated
+    group["truncations"] = last & (not terminated)
     group.create_group("infos")

@@ -7,7 +7,8 @@ from worldmodels.weights import Weights, check_pair
 
 def check_latents(file: Recording, vae: Weights) -> None:
     check_pair(str(file.path), file.header.meta.get("vae"), vae, "wm convert")
-    size, expected = file.header.state_shape[1], vae.meta["model"]["latent_dim"]
+    size = file.header.state_shape[1]
+    expected = vae.meta["model"]["latent_dim"]
     if size != expected:
         raise WorldModelsError(
             f"{file.path} has latents of size {size}, but {vae.origin} makes {expected}. "

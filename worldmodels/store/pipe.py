@@ -92,10 +92,12 @@ class PipeReader:
 
     def __init__(self, path: Path) -> None:
         _make(path)
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._turn = _open_lock(path, self._descriptor)
         self._episodes: queue.SimpleQueue[Episode] = queue.SimpleQueue()
-        self._decoder, self._closing = Decoder(), threading.Event()
+        self._decoder = Decoder()
+        self._closing = threading.Event()
         self._read = self._taken = 0  # bytes of states
         self._owed_goodbye = False
         self._thread = threading.Thread(target=self._listen, daemon=True)

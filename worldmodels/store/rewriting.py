@@ -17,7 +17,7 @@ from worldmodels.store.atomic import replacing
 from worldmodels.store.building import Excerpt, add, building, concatenate
 from worldmodels.store.recording import DAMAGED, Recording, describe_flaw
 from worldmodels.store.rows import BLOCK_BYTES
-from worldmodels.store.writer import recording_lock
+from worldmodels.store.writer import in_groups, recording_lock
 
 
 def write_snapshot(
@@ -30,14 +30,8 @@ def write_snapshot(
                 f"{path} holds more than a snapshot. It is unchanged; choose another path."
             )
         with replacing(path) as temporary, building(temporary, header) as file:
-            waiting: list[Episode] = []
-            for episode in episodes:
-                waiting.append(episode)
-                if len(waiting) == 256 or sum(e.states.nbytes for e in waiting) > BLOCK_BYTES:
-                    add(file, header, waiting)
-                    waiting = []
-            if waiting:
-                add(file, header, waiting)
+            for group in in_groups(episodes, BLOCK_BYTES):
+                add(file, header, group)
             text = json.dumps({**counters, "episodes": int(file.attrs["N_GAMES"])}).encode()
             file["counters"] = np.frombuffer(text, np.uint8)
             file.attrs.update(

@@ -17,7 +17,8 @@ class TensorBoard:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise missing_extra("tensorboard", "run.tensorboard") from error
-        self._folder, self._open = folder, SummaryWriter
+        self._folder = folder
+        self._open = SummaryWriter
         self._writer: Any = None  # made on first use, so an idle command leaves no empty file
 
     def add(self, table: str, step: int, row: Mapping[str, object]) -> None:

@@ -103,7 +103,8 @@ class Decoder:
 
     def _skip(self) -> None:
         """To the next byte that could start a frame."""
-        held, self._skipping = self._held, True
+        held = self._held
+        self._skipping = True
         if (place := held.find(MAGIC, 1)) < 0:
             tails = range(max(len(held) - len(MAGIC), 1), len(held) + 1)
             place = next(start for start in tails if MAGIC.startswith(held[start:]))
@@ -118,11 +119,13 @@ def _decode(frame: bytes) -> Episode | Goodbye | str:
             return Goodbye()
         arrays = {}
         for entry in header.pop("arrays"):
-            dtype, shape = TYPES[entry["dtype"]], [int(size) for size in entry["shape"]]
+            dtype = TYPES[entry["dtype"]]
+            shape = [int(size) for size in entry["shape"]]
             if min(shape, default=1) < 1:
                 raise ValueError("an array is empty")
             flat = np.frombuffer(frame, dtype, math.prod(shape), end)
-            arrays[entry["name"]], end = flat.reshape(shape).copy(), end + flat.nbytes
+            arrays[entry["name"]] = flat.reshape(shape).copy()
+            end += flat.nbytes
         if end != len(frame):
             raise ValueError("the arrays do not fill the body")
         return _episode(header, arrays)
@@ -138,7 +141,8 @@ def _episode(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Episode:
     states, actions, rewards = (arrays.pop(name) for name in ("states", "actions", "rewards"))
     if rewards.ndim != 1 or not len(states) == len(actions) == len(rewards):
         raise ValueError("states, actions and rewards must have one row for each step")
-    final, ending = arrays.pop("final_state", None), _ENDINGS[header.pop("ending")]
+    final = arrays.pop("final_state", None)
+    ending = _ENDINGS[header.pop("ending")]
     seed = int(np.int64(header.pop("seed", -1)))
     labels = {name: EPISODE_BLANKS[name].dtype.type(value).item() for name, value in header.items()}
     columns = {}

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +19,8 @@ from worldmodels.store.recording import PathLike, Recording
 from worldmodels.store.rows import LazyRows
 from worldmodels.store.weights import library_versions
 
+PART_BYTES = 16 << 20
+GROUP_EPISODES = 256
 # What makes two recordings "of the same environment".
 _SAME_ENV = (
     "env_id", "env_kwargs", "action_space", "action_repeat",
@@ -48,7 +50,12 @@ class EpisodeWriter:
             raise WorldModelsError(f"The chunk size must be at least 1, not {chunk_size}.")
         self._latent = latent
         self._chunk_size = chunk_size
-        self._state_dtype = None if state_dtype is None else np.dtype(state_dtype)
+        try:
+            self._state_dtype = None if state_dtype is None else np.dtype(state_dtype)
+        except TypeError:
+            raise WorldModelsError(
+                f"state_dtype must be a NumPy type, not {state_dtype!r:.80}."
+            ) from None
         self._plan = parts.folder(self.path) / "plan.json"
         # For states that are too many to hold. Beside the file, since /tmp is often in memory.
         self.scratch = parts.folder(self.path).absolute() / "scratch"
@@ -86,7 +93,8 @@ class EpisodeWriter:
     def _survey(self) -> None:
         if self.path.is_file() and self.path.stat().st_size == 0:
             self.path.unlink()  # a name reserved by mktemp or touch
-        for piece in [self.path] * self.path.exists() + parts.pending(self.path):
+        joined = [self.path] if self.path.exists() else []
+        for piece in joined + parts.pending(self.path):
             with Recording(piece) as held:
                 self._check_same_env(held.header)
                 self.header = self.header or held.header
@@ -175,6 +183,11 @@ class EpisodeWriter:
             if isinstance(episode.states, LazyRows) and episode.states.spill is not None:
                 episode.states.spill.unlink()
 
+    def extend(self, episodes: Iterable[Episode]) -> None:
+        """`add` any number of episodes, holding only a group of them at a time."""
+        for group in in_groups(episodes, PART_BYTES):
+            self.add(group)
+
     def conform(self, episode: Episode, ahead: int = 0) -> Episode:
         """The episode as it would be stored, unless it is refused. `ahead` others wait to go in."""
         name = f"Episode {len(self) + ahead} for {self.path}"
@@ -241,6 +254,18 @@ class EpisodeWriter:
             # The parts are safe, and whoever opens the file next joins them.
             with self._lock:
                 self._clear_scratch()
+
+
+def in_groups(episodes: Iterable[Episode], size: int) -> Iterator[list[Episode]]:
+    """A group ends once its states pass `size` bytes, or at `GROUP_EPISODES`."""
+    group: list[Episode] = []
+    for episode in episodes:
+        group.append(episode)
+        if len(group) == GROUP_EPISODES or sum(each.states.nbytes for each in group) > size:
+            yield group
+            group = []
+    if group:
+        yield group
 
 
 def recording_lock(path: Path) -> AbstractContextManager[object]:

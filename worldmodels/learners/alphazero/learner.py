@@ -9,9 +9,7 @@ from worldmodels.envs.games import GAME, Rules
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.planning.learner import PlanningLearner
-from worldmodels.learners.planning.network import Predictor
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.weights import Weights
 
 
 class AlphaZeroLearner(PlanningLearner):
@@ -25,9 +23,6 @@ class AlphaZeroLearner(PlanningLearner):
             )
         if self.task.action_repeat > 1:
             raise WorldModelsError("AlphaZero makes each move once: set general.action_repeat = 1.")
-
-    def build(self, saved: Weights | None) -> None:
-        self.networks["online"] = Predictor(**self.sizes)
 
     def prepare(self, episode: Episode) -> Episode:
         """Games that nobody searched teach the moves that were made in them."""

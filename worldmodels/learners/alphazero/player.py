@@ -28,7 +28,8 @@ class AlphaZeroPlayer(Planner):
 
     @torch.inference_mode()
     def positions(self, states: Sequence[Any]) -> Positions:
-        seen, over = self.rules.look(states), np.array([state.is_terminal() for state in states])
+        seen = self.rules.look(states)
+        over = np.array([state.is_terminal() for state in states])
         views = {view.name: torch.from_numpy(seen[view.name][:, None]) for view in self.task.views}
         legal = seen["action_mask"].astype(bool)
         legal[over, 0] = True  # a finished game has one move, which changes nothing

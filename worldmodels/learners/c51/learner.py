@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +17,10 @@ from worldmodels.learners.towers import as_tensors
 from worldmodels.models import checkpoints
 from worldmodels.replay.training_buffer import TrainingBuffer
 from worldmodels.runs.lookup import find_agent
-from worldmodels.weights import Weights
+from worldmodels.weights import Weights, prefixed
 
 
 class C51Learner(Learner):
-    _borrowed: Weights | None = None
-
     def listed_actions(self) -> Sequence[Sequence[float]]:
         return self.config.c51.actions
 
@@ -37,24 +34,18 @@ class C51Learner(Learner):
                 checkpoints.unbundle(source)
                 check_agent_fits(source, self.task)
             self._vae, self._memory = checkpoints.world_model_in(source)
-            parts = "vae", "memory"
-            arrays = {k: x for k, x in source.arrays.items() if k.partition(".")[0] in parts}
-            self._borrowed = Weights("agent", arrays, {part: source.meta[part] for part in parts})
+            for part in "vae", "memory":
+                self.extra_arrays |= prefixed(part, source.under(part))
+                self.extra_meta[part] = source.meta[part]
             width = self._vae.latent_dim + self._memory.hidden_units
             self.sizes["views"] = [{"name": "state", "shape": [width], "kind": "float32"}]
         online = QNetwork(**self.sizes)
         self.networks.update({"online": online, "target": copy.deepcopy(online)})
 
-    def agent(self, version: int) -> Weights:
-        own, borrowed = super().agent(version), self._borrowed
-        if borrowed is None:
-            return own
-        return Weights("agent", own.arrays | borrowed.arrays, own.meta | borrowed.meta)
-
     def prepare(self, episode: Episode) -> Episode:
         if (limits := self.config.c51.reward_clip) is not None:
             episode = replace(episode, rewards=episode.rewards.clip(*limits))
-        if self._borrowed is None:
+        if not self.config.c51.world_model:
             return super().prepare(episode)
         seen = features(self._vae, self._memory, episode)
         last = None if episode.final_state is None else seen[-1]
@@ -62,16 +53,19 @@ class C51Learner(Learner):
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
         """The cross-entropy from the projected target to the chosen action's distribution."""
-        device, size = self.compute.device, self.config.learning.batch_size
-        online: Any = self.networks["online"]
-        batch, rows = buffer.sample(size, **self.sampling(rng)), torch.arange(size, device=device)
+        device = self.compute.device
+        size = self.config.learning.batch_size
+        online = self.online
+        batch = buffer.sample(size, **self.sampling(rng))
+        rows = torch.arange(size, device=device)
         actions, returns, discounts, weights = (
             torch.from_numpy(x).to(device)
             for x in (batch.actions[:, 0], batch.returns, batch.discounts, batch.weights)
         )
         states = self.observe(as_tensors(batch.states, device))
         with torch.no_grad():
-            following, atoms = as_tensors(batch.next_states, device), online.atoms
+            following = as_tensors(batch.next_states, device)
+            atoms = online.atoms
             logits = self.networks["target"](following)
             best = online.values(online(following) if self.config.c51.double else logits).argmax(1)
             chances = logits[rows, best].softmax(1)
@@ -89,4 +83,4 @@ class C51Learner(Learner):
 
     def after_batch(self, batches: int) -> None:
         if batches % self.config.c51.target_period == 0:
-            self.networks["target"].load_state_dict(self.networks["online"].state_dict())
+            self.networks["target"].load_state_dict(self.online.state_dict())

@@ -16,7 +16,8 @@ class NoisyLinear(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, noise: str, scale: float) -> None:
         super().__init__()
-        self._factorised, self.mean = noise == "factorised", nn.Linear(inputs, outputs)
+        self._factorised = noise == "factorised"
+        self.mean = nn.Linear(inputs, outputs)
         self.weight_spread = nn.Parameter(torch.full((outputs, inputs), scale / math.sqrt(inputs)))
         self.bias_spread = nn.Parameter(torch.full((outputs,), scale / math.sqrt(inputs)))
 
@@ -31,7 +32,8 @@ class NoisyLinear(nn.Module):
             weight_noise = torch.outer(after, before)
         else:
             draws = torch.randn(outputs, inputs + 1, generator=generator).to(x.device)
-            weight_noise, after = draws[:, :-1], draws[:, -1]
+            weight_noise = draws[:, :-1]
+            after = draws[:, -1]
         weight = torch.addcmul(self.mean.weight, self.weight_spread, weight_noise)
         return nn.functional.linear(x, weight, self.mean.bias + self.bias_spread * after)
 

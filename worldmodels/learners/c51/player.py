@@ -26,7 +26,8 @@ class _Greedy(ActionSetPolicy):
 
     def __init__(self, player: C51Player, options: PolicyOptions) -> None:
         super().__init__(player.task, player.meta, options)
-        self._player, self._generator = player, None
+        self._player = player
+        self._generator = None
         if options.exploring:
             self._generator = torch.Generator().manual_seed(seeding.derive(list(options.seeds)))
         if player.world_model is not None:

@@ -1,8 +1,6 @@
 """How MuZero learns."""
 
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +19,8 @@ from worldmodels.weights import Weights
 
 
 class MuZeroLearner(PlanningLearner):
+    network = Model
+
     def check(self) -> None:
         config = self.config
         playing = is_self_play(self.task.env_id, self.task.env_kwargs)
@@ -33,19 +33,19 @@ class MuZeroLearner(PlanningLearner):
 
     def build(self, saved: Weights | None) -> None:
         self.sizes |= self.config.muzero.sizes()
-        self.networks["online"] = Model(**self.sizes)
-
-    def agent(self, version: int) -> Weights:
-        agent = super().agent(version)
-        return replace(agent, meta=agent.meta | {"unroll": self.config.muzero.unroll})
+        super().build(saved)
+        self.extra_meta["unroll"] = self.config.muzero.unroll
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:
-        model: Any = self.networks["online"]
-        settings, device = self.config.muzero, self.compute.device
+        model = self.online
+        settings = self.config.muzero
+        device = self.compute.device
         batch = self.draw(buffer, settings.unroll, rng)
         actions, signs = (torch.from_numpy(x).to(device) for x in (batch.actions, batch.signs))
         first = self.represent(batch, slice(1))[:, 0]
-        latents, memories, steps = first, first.new_zeros(len(first), model.memory_width), []
+        latents = first
+        memories = first.new_zeros(len(first), model.memory_width)
+        steps = []
         for k in range(settings.unroll):
             steps.append(model.dynamics(latents, memories, actions[:, k].long(), signs[:, k]))
             # Halving the gradient at each step keeps its sum from growing with the unroll.
@@ -54,7 +54,8 @@ class MuZeroLearner(PlanningLearner):
         imagined, _, rewards, passes = (torch.stack(x, 1) for x in zip(*steps, strict=True))
 
         figures = self.prediction_losses(torch.cat([first[:, None], imagined], 1), batch, buffer)
-        earned, real = batch.rewards, batch.observed[:, 1:]
+        earned = batch.rewards
+        real = batch.observed[:, 1:]
         if settings.value_prefix:
             earned = value_prefix(earned, batch.signs[:, :-1])
         errors = model.scale.loss(rewards, earned)
@@ -79,6 +80,3 @@ class MuZeroLearner(PlanningLearner):
         if count := int(self.config.muzero.reanalyse * episodes + chance):
             search = partial(search_again, self.compute.workers, self.agent(version))
             buffer.refresh(count, lambda stale: list(search(stale)))
-
-
-Implementation = MuZeroLearner

@@ -21,7 +21,8 @@ class Model(Predictor):
         width = self.width
         self.memory_width = width if value_prefix else 0
         self.actions = nn.Embedding(self.choices, 2 * width)
-        self.widen, self.narrow = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.widen = nn.Linear(width, 2 * width)
+        self.narrow = nn.Linear(2 * width, width)
         self.prefix = nn.GRUCell(2 * width + 1, width) if value_prefix else None
         self.reward = silent(self.memory_width or 2 * width, self.scale.outputs)
         self.passes = silent(2 * width, 1)

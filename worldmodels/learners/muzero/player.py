@@ -7,7 +7,7 @@ import torch
 
 from worldmodels.learners.acting import ActionSetPolicy
 from worldmodels.learners.muzero.network import Model
-from worldmodels.learners.planning.policy import Planner, as_roots
+from worldmodels.learners.planning.policy import Planner
 from worldmodels.learners.planning.tree import Positions
 from worldmodels.models import checkpoints
 from worldmodels.weights import Weights
@@ -30,14 +30,18 @@ class MuZeroPlayer(Planner):
     def roots_of(self, states: Any, past_actions: np.ndarray, legal: np.ndarray) -> Positions:
         latents = self.network.represent(states, torch.from_numpy(past_actions))
         packed = np.hstack([latents.numpy(), np.tile(self._fresh, (len(latents), 1))])
-        return as_roots(packed, *self.network.judge(latents, legal))
+        logits, values = self.network.judge(latents, legal)
+        return Positions(packed, logits, values, np.zeros(len(values)), np.ones(len(values)))
 
     @torch.inference_mode()
     def step(self, states: np.ndarray, actions: np.ndarray) -> Positions:
-        model, given = self.network, torch.from_numpy(states)
-        latents, memories = given[:, : model.width], given[:, model.width : -3]
+        model = self.network
+        given = torch.from_numpy(states)
+        latents = given[:, : model.width]
+        memories = given[:, model.width : -3]
         found = model.dynamics(latents, memories, torch.from_numpy(actions), given[:, -1])
-        rewards, turns = model.scale.read(found.rewards), np.where(found.passes.numpy() > 0, -1, 1)
+        rewards = model.scale.read(found.rewards)
+        turns = np.where(found.passes.numpy() > 0, -1, 1)
         following = states.copy()
         following[:, : model.width] = found.latents.numpy()
         if model.prefix is not None:

@@ -69,7 +69,9 @@ def _search_group(player: MuZeroPlayer, episodes: list[Episode]) -> list[Episode
 def _positions(episode: Episode, stack: int, choices: int) -> tuple[np.ndarray, ...]:
     """Stacked frames, past actions and legal actions, as the actor had them. The state after the
     last action comes too, if the episode could have gone on."""
-    states, history, stacks = list(episode.states), History(1, stack), []
+    states = list(episode.states)
+    history = History(1, stack)
+    stacks = []
     if episode.ending != Ending.TERMINATED and episode.final_state is not None:
         states.append(episode.final_state)
     for state, led_here in zip(states, [-1, *episode.actions[:, 0]], strict=False):
@@ -91,7 +93,8 @@ def _with_search(
         # A random opening stays out of the targets.
         opening = np.isnan(episode.per_step["policy"][:, 0])
         searched["policy"][opening] = searched["value"][opening] = np.nan
-    per_step, per_episode = {**episode.per_step, **searched}, {**episode.per_episode, **labels}
+    per_step = {**episode.per_step, **searched}
+    per_episode = {**episode.per_episode, **labels}
     return replace(episode, per_step=per_step, per_episode=per_episode)
 
 
@@ -105,7 +108,8 @@ def reanalyse_file(run: RunFolder, path: Path, count: int | None) -> Path:
     if count is not None and count < 1:
         raise WorldModelsError(f"The number of episodes must be 1 or more, not {count}.")
     agent = replace(agent, meta=agent.meta | {"search": run.config.search.model_dump(mode="json")})
-    task, action_set = Task.model_validate(agent.meta["task"]), np.array(agent.meta["menu"])
+    task = Task.model_validate(agent.meta["task"])
+    action_set = np.array(agent.meta["menu"])
     replay = run.config.replay
     with settled_and_locked(path):
         with open_all([path], latent=False) as (file,):

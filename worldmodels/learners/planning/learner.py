@@ -1,7 +1,6 @@
 """What both planners learn: a prior that matches the search, and a value for the return."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from worldmodels.episode import Episode
 from worldmodels.learners.learner import Learner
+from worldmodels.learners.planning.network import Predictor
 from worldmodels.learners.towers import as_tensors
 from worldmodels.replay.samples import Unrolls
 from worldmodels.replay.targets import n_step_parts, squash
@@ -18,15 +18,17 @@ from worldmodels.weights import Weights
 
 class PlanningLearner(Learner):
     unrolls = True
+    network: type[Predictor] = Predictor
 
-    def agent(self, version: int) -> Weights:
-        agent, config = super().agent(version), self.config
-        meta = {"search": config.search.model_dump(mode="json"), "discount": config.replay.discount}
-        return replace(agent, meta=agent.meta | meta)
+    def build(self, saved: Weights | None) -> None:
+        self.networks["online"] = self.network(**self.sizes)
+        self.extra_meta["search"] = self.config.search.model_dump(mode="json")
+        self.extra_meta["discount"] = self.config.replay.discount
 
     def prepare(self, episode: Episode) -> Episode:
         """A step with a policy but no value gets the return that followed it."""
-        episode, steps = super().prepare(episode), len(episode)
+        episode = super().prepare(episode)
+        steps = len(episode)
         if "policy" not in episode.per_step:
             return episode
         values = episode.per_step.get("value", np.full(steps, np.nan))
@@ -44,13 +46,12 @@ class PlanningLearner(Learner):
 
     def represent(self, batch: Unrolls, positions: slice) -> Tensor:
         """The latents of some of each sample's real positions, `[B, positions, width]`."""
-        online: Any = self.networks["online"]
         states = as_tensors(batch.states, self.compute.device)
         past_actions = torch.from_numpy(batch.past_actions).to(self.compute.device)
         flat = {name: x[:, positions].flatten(0, 1) for name, x in states.items()}
         if not positions.start:
             self.observe(flat)
-        latents = online.represent(flat, past_actions[:, positions].flatten(0, 1))
+        latents = self.online.represent(flat, past_actions[:, positions].flatten(0, 1))
         return latents.unflatten(0, (len(batch.ids), -1))
 
     def mean(self, losses: Tensor, mask: np.ndarray, batch: Unrolls) -> Tensor:
@@ -61,8 +62,8 @@ class PlanningLearner(Learner):
         self, latents: Tensor, batch: Unrolls, buffer: TrainingBuffer
     ) -> dict[str, Tensor]:
         """A position that was not searched teaches neither: its action was not the agent's."""
-        online: Any = self.networks["online"]
-        (logits, values), scale = online.predict(latents), online.scale
+        logits, values = self.online.predict(latents)
+        scale = self.online.scale
         mask = batch.mask & ~np.isnan(batch.policies[..., 0])
         wanted = torch.from_numpy(np.nan_to_num(batch.policies)).to(logits)
         divergences = (torch.xlogy(wanted, wanted) - wanted * logits.log_softmax(-1)).sum(-1)

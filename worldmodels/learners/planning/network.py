@@ -17,7 +17,9 @@ class Scale:
     A `plain` head holds x."""
 
     def __init__(self, reach: int = 0, *, plain: bool = False) -> None:
-        self.reach, self._plain, self.outputs = reach, plain, 2 * reach + 1
+        self.reach = reach
+        self._plain = plain
+        self.outputs = 2 * reach + 1
 
     def read(self, outputs: Tensor) -> np.ndarray:
         """`[...]` from `[..., outputs]`."""
@@ -67,7 +69,9 @@ class Predictor(nn.Module):
         board_window: int = 0,
     ) -> None:
         super().__init__()
-        self.choices, self.width, self._planes = choices, hidden[-1], action_planes
+        self.choices = choices
+        self.width = hidden[-1]
+        self._planes = action_planes
         self.scale = scale or Scale(plain=True)
         self.towers = Towers(views, stack, channels, choices if action_planes else 0, board_window)
         self.representation = dense(self.towers.width, hidden)

@@ -36,16 +36,14 @@ class Planner(ActionSetPlayer):
         raise NotImplementedError
 
 
-def as_roots(states: np.ndarray, logits: np.ndarray, values: np.ndarray) -> Positions:
-    return Positions(states, logits, values, np.zeros(len(values)), np.ones(len(values)))
-
-
 class SearchPolicy(ActionSetPolicy):
     """While it explores, an episode opens with some random moves, which have no policy or value."""
 
     def __init__(self, planner: Planner, options: PolicyOptions) -> None:
         super().__init__(planner.task, planner.meta, options)
-        self._planner, settings, count = planner, planner.settings, len(options.seeds)
+        self._planner = planner
+        settings = planner.settings
+        count = len(options.seeds)
         self._rngs: Sequence[np.random.Generator] = ()
         self._openings = np.zeros(count, int)
         if options.exploring:
@@ -58,7 +56,8 @@ class SearchPolicy(ActionSetPolicy):
 
     def choose(self, rows: np.ndarray) -> np.ndarray:
         opening = self._openings[rows] > len(self._found[rows[0]])
-        chosen, values = np.zeros(len(rows), int), np.full(len(rows), np.nan)
+        chosen = np.zeros(len(rows), int)
+        values = np.full(len(rows), np.nan)
         policies = np.full((len(rows), len(self.action_set)), np.nan, np.float32)
         for place in np.flatnonzero(opening):
             legal = np.flatnonzero(self.legal(rows[[place]])[0])

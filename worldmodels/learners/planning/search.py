@@ -14,7 +14,8 @@ from worldmodels.learners.planning.tree import Nodes, Positions, Trees, softmax
 Step = Callable[[np.ndarray, np.ndarray], Positions]
 
 VISIT_OFFSET = 50  # Gumbel: values weigh as if an action had had this many more visits
-PUCT_START, PUCT_BASE = 1.25, 19652
+PUCT_START = 1.25
+PUCT_BASE = 19652
 
 
 class Found(NamedTuple):
@@ -30,21 +31,24 @@ def search(
     """With a generator for each tree, it explores. No tree affects another."""
     trees = Trees(roots, settings.simulations)
     rule = (_Gumbel if settings.kind == "gumbel" else _Puct)(trees, roots, settings, rngs)
-    changed, ranges = trees.rows[0], trees.ranges()
+    changed = trees.rows[0]
+    ranges = trees.ranges()
     for simulation in range(settings.simulations):
         nodes = trees.nodes(changed)
         trees.favour(changed, rule.choose(nodes, ranges[changed % trees.count], simulation))
         path = trees.descend()
         leaves = np.maximum.reduce(path)
         changed = trees.grow(path, leaves, step(trees.states[leaves], trees.favourites[leaves]))
-        before, ranges = ranges, trees.ranges()
+        before = ranges
+        ranges = trees.ranges()
         if len(stretched := (before != ranges).nonzero()[0]):
             # A node with no children has one q for all actions, so its choice stays.
             others = trees.rows[1 : simulation + 1, stretched].ravel()
             changed = np.concatenate([changed, others[trees.passes[others] > 1]])
     nodes = trees.nodes(trees.rows[0])
     actions, policies = rule.decide(nodes, ranges)
-    values, visits = (policies * nodes.q).sum(0), nodes.visits.T.astype(int)
+    values = (policies * nodes.q).sum(0)
+    visits = nodes.visits.T.astype(int)
     return Found(actions, policies.T.astype(np.float32, order="C"), values, visits)
 
 
@@ -55,7 +59,8 @@ class _Gumbel:
     def __init__(
         self, trees: Trees, roots: Positions, settings: Search, rngs: Sequence[np.random.Generator]
     ) -> None:
-        self._scale, self._roots = settings.value_scale, slice(trees.count)
+        self._scale = settings.value_scale
+        self._roots = slice(trees.count)
         count, choices = roots.logits.shape
         self._noise = np.zeros((choices, count))
         if rngs:
@@ -88,7 +93,9 @@ class _Gumbel:
 def halving(width: int, simulations: int) -> tuple[int, ...]:
     """For each simulation, how many visits the action that gets it must have had. Each phase
     shares an equal part of the simulations among half as many actions as the last."""
-    phases, turns, level = max(math.ceil(math.log2(width)), 1), list[int](), 0
+    phases = max(math.ceil(math.log2(width)), 1)
+    turns: list[int] = []
+    level = 0
     while len(turns) < simulations:
         for _ in range(max(simulations // (phases * width), 1)):
             turns += [level] * width
@@ -115,7 +122,8 @@ class _Puct:
         return np.where(nodes.logits > -np.inf, scores, -np.inf).argmax(0)
 
     def decide(self, roots: Nodes, ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        visits, priors = roots.visits, roots.priors * (roots.logits > -np.inf)
+        visits = roots.visits
+        priors = roots.priors * (roots.logits > -np.inf)
         policies = visits / visits.sum(0) if visits.any() else priors
         if not self._rngs:
             return (visits + priors / 2).argmax(0), policies

@@ -46,26 +46,27 @@ class Trees:
         self._edges = np.zeros((rows, len(EDGE_FIELDS), self._choices))
         self.priors = self._edges[:, PRIORS]
         self._children = np.full(rows * self._choices, NOWHERE)
-        self.favourites, self._next = np.zeros(rows, int), np.full(rows, NOWHERE)
+        self.favourites = np.zeros(rows, int)
+        self._next = np.full(rows, NOWHERE)
         self._places = np.zeros(rows, int)  # where in the flat `_edges` a node's visits are
         self._estimates, self._totals, self._rewards = np.zeros((3, rows))
         self._discounts, self.passes = np.ones((2, rows))
         # The q of the action that leads to each node. At a root, the model's value.
         self._worths = np.zeros(rows)
         self._worths[: self.count] = roots.values
-        self.rows, self.size = np.arange(rows - 1).reshape(-1, self.count), 0
+        self.rows = np.arange(rows - 1).reshape(-1, self.count)
+        self.size = 0
         self._add(roots)
 
     def _add(self, found: Positions) -> slice:
         rows = slice(self.size, self.size + self.count)
         logits = found.logits.T.astype(float, order="C")
-        self._edges[rows, LOGITS], self.priors[rows] = (
-            found.logits,
-            softmax(logits).T + SMALLEST_PRIOR,
-        )
+        self._edges[rows, LOGITS] = found.logits
+        self.priors[rows] = softmax(logits).T + SMALLEST_PRIOR
         self.states[rows] = found.states
         self._estimates[rows] = self._totals[rows] = found.values
-        self._rewards[rows], self._discounts[rows] = found.rewards, found.discounts
+        self._rewards[rows] = found.rewards
+        self._discounts[rows] = found.discounts
         self.size = rows.stop
         return rows
 
@@ -86,7 +87,8 @@ class Trees:
     def grow(self, path: np.ndarray, leaves: np.ndarray, found: Positions) -> np.ndarray:
         """Add the leaves' children, and count their values along the path. Returns the rows that
         have changed, roots first."""
-        new, actions = self._add(found), self.favourites[leaves]
+        new = self._add(found)
+        actions = self.favourites[leaves]
         newest = self._children[leaves * self._choices + actions] = self.rows.ravel()[new]
         self._places[new] = (len(EDGE_FIELDS) * leaves + VISITS) * self._choices + actions
         gains = [self._rewards[new] + self._discounts[new] * self._estimates[new]]
@@ -99,8 +101,10 @@ class Trees:
         self.passes[rows] += 1
 
         changed = np.concatenate([rows, newest])
-        below, edges = changed[self.count :], self._edges.ravel()
-        places, passes = self._places[below], self.passes[below]
+        below = changed[self.count :]
+        edges = self._edges.ravel()
+        places = self._places[below]
+        passes = self.passes[below]
         worths = self._rewards[below] + self._discounts[below] * (self._totals[below] / passes)
         edges[places] = passes
         edges[places + (Q - VISITS) * self._choices] = self._worths[below] = worths
@@ -115,14 +119,17 @@ class Trees:
         """The q of an untried action is a blend of the model's value for the node and the prior's
         mean over the tried actions."""
         logits, priors, visits, q = self._edges.take(rows, 0).transpose(1, 2, 0).copy()
-        tried, passes = np.minimum(visits, 1), self.passes[rows]
+        tried = np.minimum(visits, 1)
+        passes = self.passes[rows]
         weights = priors * tried
         mean = _total(weights * q) / (_total(weights) + 1e-300)
         q += (1 - tried) * ((self._estimates[rows] + (passes - 1) * mean) / passes)
         return Nodes(logits, priors, visits, q, passes)
 
 
-_most, _least, _total = np.maximum.reduce, np.minimum.reduce, np.add.reduce
+_most = np.maximum.reduce
+_least = np.minimum.reduce
+_total = np.add.reduce
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
