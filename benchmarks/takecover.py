@@ -63,6 +63,7 @@ def rounds(run: Path, scratch: Path) -> Iterator[dict[str, object]]:
             (folder / "latents.h5").unlink()
             with h5py.File(shutil.copy(run / "latents.h5", folder), "r+") as file:
                 del file["per_step/informed"]
+                file.attrs.modify("FORMAT_VERSION", 2)  # whose checksums do not cover that column
         settings = {"open_loop_steps": steps, "epochs": 4, "pictures": False}
         overrides = {f"rnn_training.{key}": value for key, value in settings.items()}
         worldmodels.train_mem(None, folder, overrides=overrides, quiet=True)

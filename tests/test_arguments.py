@@ -11,9 +11,12 @@ from click.testing import CliRunner
 
 import worldmodels
 from tests.learners.small import shrunk
-from tests.toy import QUICK, toy
+from tests.toy import QUICK, toy, write_numbered
 from worldmodels import WorldModelsError, api, cli
 from worldmodels.config.arguments import checked
+from worldmodels.episode import Episode
+from worldmodels.replay import ReplayBuffer, View
+from worldmodels.stages.drop import drop
 
 COMMANDS = [name for name in worldmodels.__all__ if hasattr(api, name) and name.islower()]
 
@@ -50,6 +53,51 @@ def test_each_argument_refuses_a_wrong_kind_by_name(name):
 def test_a_near_miss_is_named(name, key, value, rule):
     with pytest.raises(WorldModelsError, match=f"{key} must be {rule}"):
         getattr(worldmodels, name)(**{key: value})
+
+
+@pytest.mark.parametrize(
+    ("function", "first"),
+    [
+        (worldmodels.info, {"path": "a.h5"}),
+        (drop, {"recording": "a.h5"}),
+        (worldmodels.HDF5DataGenerator, {"paths": "a.h5"}),
+        (worldmodels.StoreTransitions, {"path": "a.h5"}),
+        (ReplayBuffer, {"capacity": 9}),
+    ],
+)
+def test_files_and_buffers_refuse_a_wrong_kind_by_name(function, first):
+    for key in inspect.signature(function).parameters:
+        with pytest.raises(WorldModelsError, match=rf"\b{key} (must be|is) .*not <object"):
+            function(**first | {key: object()})
+    assert list(Path().iterdir()) == []
+
+
+def test_a_mask_is_not_taken_for_episode_numbers():
+    path = write_numbered("a.h5", [1, 1, 1])
+    for mask in [False, True, False], np.arange(3) == 1:
+        with pytest.raises(WorldModelsError, match=r"no episode .*False"):
+            drop(path, mask)
+    assert drop(path, np.array([2]), quiet=True)["dropped"] == [2]
+    assert drop(path, range(1), quiet=True)["dropped"] == [0]
+
+
+@pytest.mark.parametrize("seed", [np.int64, list, np.random.SeedSequence, np.random.default_rng])
+def test_a_buffer_takes_any_seed_that_numpy_does(seed):
+    def drawn(**options):
+        buffer = ReplayBuffer(np.int64(99), **options)
+        buffer.add(Episode({"x": np.ones((50, 1))}, np.arange(50), np.ones(50)))
+        return buffer.sample(9).ids.tolist()
+
+    views = [View(name="x", shape=(1,), kind="float32")]
+    spelt = [3] if seed is list else seed(3)
+    assert drawn(seed=spelt, views=iter(views)) == drawn(seed=3, views=views)
+
+
+def test_batches_take_any_collection_of_paths_and_any_seed():
+    path = write_numbered("a.h5", [3, 4])
+    for seed in np.int64(1), None, "name", (1, "a"):
+        with worldmodels.HDF5DataGenerator({Place(path)}, np.int32(4), seed=seed) as batches:
+            assert [len(batch) for batch in batches] == [4, 3]
 
 
 class Place:

@@ -220,6 +220,21 @@ def test_a_keras_encoder_converts_a_recording(finished):
         worldmodels.train_mem(None, finished, latents=path, **QUICK)
 
 
+def test_a_classic_config_with_a_population_of_two_runs_every_stage():
+    classic = json.loads((FIXTURES / "classic_config.json").read_text())
+    classic["general"] = {"game_name": "tests.toy_envs:Counting", "state_shape": [16, 16, 3]}
+    classic["es_training"]["popsize"] = 2
+    Path("config.json").write_text(json.dumps(classic))
+    options = {"overrides": {"es_training.validation_episodes": 1}, **QUICK}
+    worldmodels.record("config.json", "run", episodes=4, **options)
+    for stage in worldmodels.train_vae, worldmodels.convert, worldmodels.train_mem:
+        stage("config.json", "run", **options)
+    controller = worldmodels.train_es("config.json", "run", **options)
+    search = weights.load(Path("run/ckpt/controller.ckpt"), "search")
+    assert search.arrays["fitness"].shape == (2, 2)
+    assert weights.load(controller, "controller").arrays["weights"].any()
+
+
 def test_the_classic_config_and_commands_run_through_all_five_stages():
     shutil.copy(FIXTURES / "classic_config.json", "config.json")
     short = ["-c", "config.json", "--set", "general.max_episode_steps=60"]

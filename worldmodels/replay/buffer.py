@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from numpy.random import BitGenerator, Generator, RandomState, SeedSequence
 
+from worldmodels.config.arguments import checked
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.replay import drawing
@@ -24,6 +26,8 @@ from worldmodels.store.writer import cast, settle
 from worldmodels.views import View, pack, unpack
 
 By = Literal["step", "episode", "priority"]
+# Whatever NumPy makes a generator from.
+Seed = int | Sequence[int] | np.ndarray | SeedSequence | BitGenerator | Generator | RandomState
 
 
 class ReplayBuffer:
@@ -33,6 +37,7 @@ class ReplayBuffer:
     `sample_unrolls`. Any thread may call any method.
     """
 
+    @checked
     def __init__(
         self,
         capacity: int,
@@ -42,9 +47,9 @@ class ReplayBuffer:
         n_step: int = 1,
         discount: float = 0.99,
         alpha: float = 0.0,
-        views: Sequence[View] = (),
+        views: Sequence[View] | list[View] = (),
         past_actions: bool = False,
-        seed: int | None = None,
+        seed: Seed | None = None,
     ) -> None:
         if min(levels, stack, n_step) < 1 or not 0 <= discount <= 1 or not 0 <= alpha <= 4:
             raise WorldModelsError(

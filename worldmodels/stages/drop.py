@@ -7,6 +7,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from pydantic import SkipValidation
+
+from worldmodels.config.arguments import checked
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.session import STATE_FILE
 from worldmodels.progress import bar, log, reporting
@@ -17,9 +20,13 @@ from worldmodels.store.recording import PathLike, Recording
 from worldmodels.store.rewriting import remove_episodes, set_aside
 from worldmodels.store.writer import recording_lock
 
+# Checked against the file instead: `checked` would read a mask's True as episode 1.
+Number = SkipValidation[int]
 
+
+@checked
 def drop(
-    recording: PathLike, episodes: Sequence[int] = (), *, quiet: bool = False
+    recording: PathLike, episodes: Sequence[Number] | list[Number] = (), *, quiet: bool = False
 ) -> dict[str, Any]:
     """Take the numbered `episodes` out of a recording, or else all that are damaged or hold inf or
     NaN. Returns those `dropped`, how many are `kept`, and the file where they are `set_aside`."""
@@ -34,7 +41,7 @@ def drop(
         # Parts are named by their place in the file, so none may outlive a change of places.
         parts.join(path)
         with Recording(path) as file:
-            chosen = _checked(file, episodes) or _flawed(file)
+            chosen = _numbered(file, episodes) or _flawed(file)
             kept = len(file) - len(chosen)
         if not chosen:
             log.info(f"drop: every episode of {path} is sound")
@@ -47,9 +54,7 @@ def drop(
     return {"dropped": chosen, "kept": kept, "set_aside": str(aside)}
 
 
-def _checked(file: Recording, episodes: Sequence[int]) -> list[int]:
-    if not hasattr(episodes, "__len__"):
-        raise WorldModelsError(f"Give a list of episode numbers, not {episodes!r}.")
+def _numbered(file: Recording, episodes: Sequence[int]) -> list[int]:
     for index in episodes:
         if isinstance(index, bool) or not isinstance(index, Integral) or not 0 <= index < len(file):
             raise WorldModelsError(

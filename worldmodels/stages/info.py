@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from worldmodels.config.arguments import checked
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.replay.ledger import Ledger
@@ -19,6 +20,7 @@ from worldmodels.store.recording import (
 )
 
 
+@checked
 def info(path: PathLike) -> dict[str, Any]:
     """What a file holds, counting what an interrupted command saved. Reads all, changes nothing."""
     path = Path(path).expanduser()

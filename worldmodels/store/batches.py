@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from pydantic import SkipValidation
 
 from worldmodels import seeding
+from worldmodels.config.arguments import checked
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
@@ -44,17 +46,18 @@ class HDF5DataGenerator:
 
     _with_informed = False
 
+    @checked
     def __init__(
         self,
-        paths: PathLike | Sequence[PathLike],
+        paths: PathLike | Sequence[PathLike] | list[PathLike],
         batch_size: int = 32,
         *,
         sequence_len: int = 32,
-        split: Literal["all", "train", "validation"] = "all",
+        split: SkipValidation[Literal["all", "train", "validation"]] = "all",
         validation_fraction: float = 0.1,
         dataset_fraction: float = 1.0,
         terminal_prob: float | None = None,
-        seed: int = 0,
+        seed: int | float | str | Sequence[int | str] | None = 0,
     ) -> None:
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
         if not paths or min(batch_size, sequence_len) < 1:

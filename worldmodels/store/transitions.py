@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from worldmodels.config.arguments import checked
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import layout
@@ -27,6 +28,7 @@ class StoreTransitions:
     are given; a `state_dtype` that would change them is refused.
     """
 
+    @checked
     def __init__(
         self,
         path: PathLike,
@@ -128,6 +130,8 @@ class StoreTransitions:
 def _describe(env: Any) -> dict[str, Any]:
     if env is None:
         return {}
+    if not (hasattr(env, "action_space") and hasattr(env, "observation_space")):
+        raise WorldModelsError(f"env must be an environment or None, not {env!r:.80}.")
     known = {
         "action_space": ActionSpace.of(env.action_space).model_dump(mode="json"),
         "observation_space": " ".join(str(env.observation_space).split())[:500],
