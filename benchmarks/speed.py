@@ -178,7 +178,8 @@ def timed_training(run: RunFolder, stage: Callable[..., Any], section: str) -> t
 
 def trainings(run: RunFolder) -> Figures:
     """The four ways take turns, since the machine's speed drifts."""
-    settings, vae = run.config.vae_fit, checkpoints.vae_from(run.load("vae"))
+    settings = run.config.vae_training
+    vae = checkpoints.vae_from(run.load("vae"))
     turns = []
     with HDF5DataGenerator(run.rollouts, settings.batch_size) as generator:
         batches = list(generator.epoch(0, BATCHES))
