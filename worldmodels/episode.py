@@ -6,9 +6,10 @@ The time rule, everywhere: `states[t]` is seen, `actions[t]` is taken, then `rew
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -89,6 +90,17 @@ class Episode:
                     f"The column {name!r} has the shape {column.shape}, which does not fit an "
                     f"episode of {len(self)} steps."
                 )
+
+
+def with_columns(episode: Episode, **columns: Any) -> Episode:
+    """The episode with these optional columns added or replaced."""
+    steps = {name: column for name, column in columns.items() if name in STEP_BLANKS}
+    labels = {name: column for name, column in columns.items() if name not in STEP_BLANKS}
+    return replace(
+        episode,
+        per_step={**episode.per_step, **steps},
+        per_episode={**episode.per_episode, **labels},
+    )
 
 
 def digest(blocks: Iterable[np.ndarray], *more: np.ndarray) -> int:

@@ -1,7 +1,6 @@
 """What every learner's policy does around its choice: seeing, stacking, and a set of actions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from worldmodels.agents.mind import Noise
 from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.envs.observation import Preprocessor
-from worldmodels.episode import Episode
+from worldmodels.episode import Episode, with_columns
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.towers import as_tensors
 from worldmodels.models import checkpoints
@@ -131,5 +130,4 @@ class ActionSetPolicy:
     def annotate(self, episodes: list[Episode]) -> list[Episode]:
         """Add what the policy knows of the episodes that it has played."""
         episodes = episodes if self._noise is None else self._noise.annotate(episodes)
-        labels = {"agent": 0, "version": self._version}
-        return [replace(e, per_episode={**e.per_episode, **labels}) for e in episodes]
+        return [with_columns(episode, agent=0, version=self._version) for episode in episodes]

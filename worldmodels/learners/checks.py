@@ -57,7 +57,7 @@ def check_episode(episode: Episode, task: Task, action_set: np.ndarray, levels: 
     if not all((np.abs(array) <= np.finfo(np.float32).max).all() for array in arrays):
         raise WorldModelsError("It has inf or NaN in its states, actions or rewards.")
     space = task.action_space
-    low, high = task.action_space.bounds
+    low, high = space.bounds
     if actions.shape[1] != space.dim or ((actions < low - 1e-6) | (actions > high + 1e-6)).any():
         raise WorldModelsError(f"Its actions are not among {space}.")
     nearest = action_set[as_choices(action_set, actions)[:, 0]]

@@ -14,7 +14,7 @@ from worldmodels import seeding
 from worldmodels.agents.collecting import collecting
 from worldmodels.agents.jobs import play
 from worldmodels.config.schema import General
-from worldmodels.episode import Episode
+from worldmodels.episode import Episode, with_columns
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.checks import check_episode, check_recording, read_episode
 from worldmodels.progress import bar, log
@@ -32,8 +32,8 @@ INGESTED = 256  # episodes at a time
 
 def _as_copy(episode: Episode, source: int) -> Episode:
     """A search by another run's network counts as the oldest, so it is reanalysed first."""
-    stale = {"analysed": 0} if episode.label("analysed") > 0 else {}
-    return replace(episode, source=source, per_episode={**episode.per_episode, **stale})
+    copy = replace(episode, source=source)
+    return with_columns(copy, analysed=0) if episode.label("analysed") > 0 else copy
 
 
 class Experience:

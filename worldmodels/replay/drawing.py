@@ -16,12 +16,9 @@ def transitions(ring: Ring, rows: np.ndarray, ids: np.ndarray, weights: np.ndarr
     else:
         later = (rows + np.minimum(ring.left[rows], n_step)) % ring.size
         states, following = (ring.frames(at, np.arange(1 - stack, 1)) for at in (rows, later))
-    actions, returns, discounts = (
-        ring.actions.take(rows, 0),
-        ring.returns[rows],
-        ring.discounts[rows],
-    )
-    return Transitions(states, actions, returns, discounts, following, ids, weights)
+    actions = ring.actions.take(rows, 0)
+    returns = ring.returns[rows]
+    return Transitions(states, actions, returns, ring.discounts[rows], following, ids, weights)
 
 
 def unrolls(

@@ -40,10 +40,8 @@ class Ring:
         self.size = size
         self.rules = rules
         self.head = 0
-        self.states, self.actions = (
-            np.zeros((size, *rows.shape[1:]), rows.dtype)
-            for rows in (example.states, example.actions)
-        )
+        self.states = np.zeros((size, *example.states.shape[1:]), example.states.dtype)
+        self.actions = np.zeros((size, *example.actions.shape[1:]), example.actions.dtype)
         self.rewards = np.zeros(size)
         self.returns, self.discounts, self.errors = np.zeros((3, size), np.float32)
         # Steps since the episode's start, rows until its last, and times drawn.
@@ -180,9 +178,8 @@ class Ring:
     def spans(self) -> np.ndarray:
         """The first drawable id and the number of them, for each episode that has one."""
         if self._spans is None:
-            firsts, rows = (
-                np.array([(e.first, e.rows) for e in self.episodes], int).reshape(-1, 2).T
-            )
+            firsts = np.array([held.first for held in self.episodes], int)
+            rows = np.array([held.rows for held in self.episodes], int)
             starts = np.maximum(firsts, self.oldest)
             starts = starts + self.rules.history * (self.age[starts % self.size] > 0)
             spans = np.stack([starts, firsts + rows - 1 - starts], 1)

@@ -8,6 +8,7 @@ from pathlib import Path
 from worldmodels import seeding
 from worldmodels.agents.collecting import collecting, episodes_wanted, may_be_fast
 from worldmodels.agents.jobs import play, task_of
+from worldmodels.episode import with_columns
 from worldmodels.progress import bar, log
 from worldmodels.runs.folder import LATEST_FILE, RunFolder
 from worldmodels.runs.lookup import find_player
@@ -33,8 +34,7 @@ def produce(
             request = collecting(config, general, player, exploring=learning)
             request = replace(request, seeds=seeds, fast=fast, batch=group)
             for episode in [e for batch in play(run.compute.workers, request) for e in batch]:
-                labels = {**episode.per_episode, "agent": run.seed + 1}
-                if not writer.send(replace(episode, per_episode=labels)):
+                if not writer.send(with_columns(episode, agent=run.seed + 1)):
                     log.warning(
                         f"The reader of {pipe} has stopped, after {writer.sent:,} episodes."
                     )

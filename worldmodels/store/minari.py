@@ -223,10 +223,8 @@ def _write_episode(file: h5py.File, index: int, episode: Episode, space: ActionS
     group.create_dataset("observations", data=states, compression="gzip", compression_opts=1)
     group["actions"] = episode.actions.reshape(len(episode), *space.shape)
     group["rewards"] = episode.rewards
-    last, terminated = (
-        np.arange(len(episode)) == len(episode) - 1,
-        episode.ending == Ending.TERMINATED,
-    )
+    last = np.arange(len(episode)) == len(episode) - 1
+    terminated = episode.ending == Ending.TERMINATED
     group["terminations"] = last & terminated
     group["truncations"] = last & (not terminated)
     group.create_group("infos")

@@ -44,9 +44,9 @@ class Recording:
         layout.bound_index_cache(self.file)
         self.version, self.header, self.bounds = layout.read_header(self.file)
         self.lengths = np.diff(self.bounds)
-        self._states, self._actions, self._rewards = (
-            self.file[name] for name in ("states", "actions", "rewards")
-        )
+        self._states = self.file["states"]
+        self._actions = self.file["actions"]
+        self._rewards = self.file["rewards"]
         count = len(self)
         self.optional: dict[str, h5py.Dataset] = {}
         if self.version >= layout.COLUMNS_VERSION:

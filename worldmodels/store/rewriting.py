@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from worldmodels.episode import Episode, digest
+from worldmodels.episode import Episode, digest, with_columns
 from worldmodels.errors import WorldModelsError
 from worldmodels.store import columns, layout, parts
 from worldmodels.store.atomic import replacing
@@ -58,11 +58,7 @@ def replace_columns(path: Path, episodes: Iterable[tuple[int, Episode]]) -> None
                 columns.write(file, columns.gather([episode]), source.span(index)[0], index)
                 if "checksum" in file["per_episode"]:
                     old = source.episode(index, np.empty(0))
-                    new = replace(
-                        old,
-                        per_step={**old.per_step, **episode.per_step},
-                        per_episode={**old.per_episode, **episode.per_episode},
-                    )
+                    new = with_columns(old, **episode.per_step, **episode.per_episode)
                     file["per_episode/checksum"][index] = columns.checksum(new)
 
 

@@ -1,12 +1,10 @@
 """How AlphaZero learns."""
 
-from dataclasses import replace
-
 import numpy as np
 from torch import Tensor
 
 from worldmodels.envs.games import GAME, Rules
-from worldmodels.episode import Episode
+from worldmodels.episode import Episode, with_columns
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.planning.learner import PlanningLearner
 from worldmodels.replay.training_buffer import TrainingBuffer
@@ -29,7 +27,7 @@ class AlphaZeroLearner(PlanningLearner):
         searched = np.isfinite(episode.per_step.get("policy", np.nan)).any()
         if not searched and episode.label("analysed") < 0:
             made = (episode.actions == self.action_set[:, 0]).astype(np.float32)
-            episode = replace(episode, per_step={**episode.per_step, "policy": made})
+            episode = with_columns(episode, policy=made)
         return super().prepare(episode)
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:

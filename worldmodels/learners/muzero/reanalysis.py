@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from worldmodels.episode import Ending, Episode
+from worldmodels.episode import Ending, Episode, with_columns
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.acting import History, as_choices, as_inputs
 from worldmodels.learners.checks import check_recording, read_episode
@@ -71,31 +71,31 @@ def _positions(episode: Episode, stack: int, choices: int) -> tuple[np.ndarray, 
     last action comes too, if the episode could have gone on."""
     states = list(episode.states)
     history = History(1, stack)
-    stacks = []
+    frames = []
+    past_actions = []
     if episode.ending != Ending.TERMINATED and episode.final_state is not None:
         states.append(episode.final_state)
     for state, led_here in zip(states, [-1, *episode.actions[:, 0]], strict=False):
         history.chosen[0] = led_here
         history.push(state[None], np.arange(1))
-        stacks.append((history.frames[0].copy(), history.actions[0].copy()))
+        frames.append(history.frames[0].copy())
+        past_actions.append(history.actions[0].copy())
     legal = np.ones((len(states), choices), bool)
     legal[: len(episode)] = episode.per_step.get("legal", True)
-    return *map(np.array, zip(*stacks, strict=True)), legal
+    return np.array(frames), np.array(past_actions), legal
 
 
 def _with_search(
     episode: Episode, policies: np.ndarray, values: np.ndarray, version: int
 ) -> Episode:
     steps = len(episode)
-    labels = {"analysed": version, "final_value": values[-1] if len(values) > steps else np.nan}
+    final_value = values[-1] if len(values) > steps else np.nan
     searched = {"policy": policies[:steps], "value": values[:steps].astype(np.float32)}
     if "policy" in episode.per_step and episode.label("analysed") >= 0:
         # A random opening stays out of the targets.
         opening = np.isnan(episode.per_step["policy"][:, 0])
         searched["policy"][opening] = searched["value"][opening] = np.nan
-    per_step = {**episode.per_step, **searched}
-    per_episode = {**episode.per_episode, **labels}
-    return replace(episode, per_step=per_step, per_episode=per_episode)
+    return with_columns(episode, **searched, analysed=version, final_value=final_value)
 
 
 def reanalyse_file(run: RunFolder, path: Path, count: int | None) -> Path:
@@ -122,8 +122,7 @@ def reanalyse_file(run: RunFolder, path: Path, count: int | None) -> Path:
             with bar("reanalyse", len(chosen), "episodes") as progress:
                 for episode in search_again(run.compute.workers, agent, stale):
                     errors = value_errors(episode, replay.n_step, replay.discount)
-                    per_step = {**episode.per_step, "priority": errors}
-                    done.append(replace(episode, states=np.empty(0), per_step=per_step))
+                    done.append(replace(with_columns(episode, priority=errors), states=np.empty(0)))
                     progress.update()
         replace_columns(path, zip(chosen, done, strict=True))
     log.info(f"reanalyse: {len(chosen):,} episodes, with version {agent.meta['version']:,}")

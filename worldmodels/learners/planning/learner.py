@@ -1,12 +1,10 @@
 """What both planners learn: a prior that matches the search, and a value for the return."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels.episode import Episode
+from worldmodels.episode import Episode, with_columns
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.planning.network import Predictor
 from worldmodels.learners.towers import as_tensors
@@ -37,8 +35,7 @@ class PlanningLearner(Learner):
         players = np.append(episode.per_step.get("player", np.zeros(steps)), 0)
         discount = self.config.replay.discount
         returns, _ = n_step_parts(episode.rewards, players, True, steps, discount)
-        values = np.where(missing, returns, values).astype(np.float32)
-        return replace(episode, per_step={**episode.per_step, "value": values})
+        return with_columns(episode, value=np.where(missing, returns, values).astype(np.float32))
 
     def draw(self, buffer: TrainingBuffer, steps: int, rng: np.random.Generator) -> Unrolls:
         size = self.config.learning.batch_size

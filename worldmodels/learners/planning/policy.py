@@ -1,7 +1,6 @@
 """Playing by search."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from worldmodels import seeding
 from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.config.schema import Search
-from worldmodels.episode import Ending, Episode
+from worldmodels.episode import Ending, Episode, with_columns
 from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy
 from worldmodels.learners.planning.search import search
 from worldmodels.learners.planning.tree import Positions
@@ -82,7 +81,5 @@ class SearchPolicy(ActionSetPolicy):
                 self.see(episode.final_state[None], np.array([row]))
                 labels["final_value"] = self._planner.roots(self, np.array([row])).values[0]
             searched = {"policy": policies, "value": values.astype(np.float32)}
-            per_step = {**episode.per_step, **searched}
-            per_episode = {**episode.per_episode, **labels}
-            annotated.append(replace(episode, per_step=per_step, per_episode=per_episode))
+            annotated.append(with_columns(episode, **searched, **labels))
         return annotated
