@@ -57,11 +57,10 @@ def test_a_strangers_files_import_nothing_until_their_class_is_named(gru, monkey
             attempt()
         assert "gru" not in sys.modules
 
-    for load in loads:
+    for user, load in enumerate(loads):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(Path(f"user-{user}").resolve()))
         load(trust="gru:GRU")
-    assert "gru" in sys.modules
-    with pytest.raises(WorldModelsError, match="asks to run the code"):
-        worldmodels.load_agent("run")  # `trust` holds for one call
+        assert sys.modules.pop("gru")
 
 
 def test_own_kinds_go_through_every_stage_and_resume_whatever_the_workers(caplog):
