@@ -1,7 +1,6 @@
 """What every learner's policy does around its choice: seeing, stacking, and a set of actions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from worldmodels.agents.mind import Noise
 from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.envs.observation import Preprocessor
-from worldmodels.episode import Episode
+from worldmodels.episode import Episode, with_columns
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.towers import as_tensors
 from worldmodels.models import checkpoints
@@ -71,7 +70,8 @@ class ActionSetPlayer:
 
     def __init__(self, agent: Weights, network: Any) -> None:
         own = Weights(agent.meta["learner"], agent.under("network"), agent.meta, agent.origin)
-        self.meta, self.network = agent.meta, checkpoints.restore(lambda s: network(**s), own)
+        self.meta = agent.meta
+        self.network = checkpoints.restore(lambda sizes: network(**sizes), own)
         with checkpoints.interpreting(agent):
             self.task = Task.model_validate(agent.meta["task"])
 
@@ -80,10 +80,12 @@ class ActionSetPolicy:
     """A subclass says which entry of the action set to take."""
 
     def __init__(self, task: Task, meta: dict[str, Any], options: PolicyOptions) -> None:
-        self.task, self.options, self._version = task, options, meta["version"]
+        self.task = task
+        self.options = options
+        self._version = meta["version"]
         self.action_set = task.action_space.typed(np.array(meta["menu"]))
         self.history = History(len(options.seeds), meta["model"]["stack"])
-        # Playing for a recording that crops or resizes otherwise, it must make its own states.
+        # If the recording crops or resizes differently, the agent preprocesses for itself.
         self._own_look = None if task.sees_like(options.worlds[0].task) else Preprocessor(task)
         self._noise = None
         if options.noise is not None:
@@ -115,7 +117,8 @@ class ActionSetPolicy:
 
     def legal(self, rows: np.ndarray) -> np.ndarray:
         """Which entries of the action set may be taken, `[B, choices]`."""
-        space, legal = self.task.action_space, np.ones((len(rows), len(self.action_set)), bool)
+        space = self.task.action_space
+        legal = np.ones((len(rows), len(self.action_set)), bool)
         for place, row in enumerate(rows):
             if (mask := space.legal(self.options.worlds[row].raw)) is not None:
                 legal[place] = mask[self.action_set[:, 0] - int(space.low[0] or 0)]
@@ -127,5 +130,4 @@ class ActionSetPolicy:
     def annotate(self, episodes: list[Episode]) -> list[Episode]:
         """Add what the policy knows of the episodes that it has played."""
         episodes = episodes if self._noise is None else self._noise.annotate(episodes)
-        labels = {"agent": 0, "version": self._version}
-        return [replace(e, per_episode={**e.per_episode, **labels}) for e in episodes]
+        return [with_columns(episode, agent=0, version=self._version) for episode in episodes]

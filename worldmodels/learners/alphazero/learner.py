@@ -1,17 +1,13 @@
 """How AlphaZero learns."""
 
-from dataclasses import replace
-
 import numpy as np
 from torch import Tensor
 
 from worldmodels.envs.games import GAME, Rules
-from worldmodels.episode import Episode
+from worldmodels.episode import Episode, with_columns
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.planning.learner import PlanningLearner
-from worldmodels.learners.planning.network import Predictor
 from worldmodels.replay.training_buffer import TrainingBuffer
-from worldmodels.weights import Weights
 
 
 class AlphaZeroLearner(PlanningLearner):
@@ -26,15 +22,12 @@ class AlphaZeroLearner(PlanningLearner):
         if self.task.action_repeat > 1:
             raise WorldModelsError("AlphaZero makes each move once: set general.action_repeat = 1.")
 
-    def build(self, saved: Weights | None) -> None:
-        self.networks["online"] = Predictor(**self.sizes)
-
     def prepare(self, episode: Episode) -> Episode:
         """Games that nobody searched teach the moves that were made in them."""
         searched = np.isfinite(episode.per_step.get("policy", np.nan)).any()
         if not searched and episode.label("analysed") < 0:
             made = (episode.actions == self.action_set[:, 0]).astype(np.float32)
-            episode = replace(episode, per_step={**episode.per_step, "policy": made})
+            episode = with_columns(episode, policy=made)
         return super().prepare(episode)
 
     def loss(self, buffer: TrainingBuffer, rng: np.random.Generator) -> dict[str, Tensor]:

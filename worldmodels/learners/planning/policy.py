@@ -1,7 +1,6 @@
 """Playing by search."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from worldmodels import seeding
 from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.config.schema import Search
-from worldmodels.episode import Ending, Episode
+from worldmodels.episode import Ending, Episode, with_columns
 from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy
 from worldmodels.learners.planning.search import search
 from worldmodels.learners.planning.tree import Positions
@@ -36,16 +35,14 @@ class Planner(ActionSetPlayer):
         raise NotImplementedError
 
 
-def as_roots(states: np.ndarray, logits: np.ndarray, values: np.ndarray) -> Positions:
-    return Positions(states, logits, values, np.zeros(len(values)), np.ones(len(values)))
-
-
 class SearchPolicy(ActionSetPolicy):
     """While it explores, an episode opens with some random moves, which have no policy or value."""
 
     def __init__(self, planner: Planner, options: PolicyOptions) -> None:
         super().__init__(planner.task, planner.meta, options)
-        self._planner, settings, count = planner, planner.settings, len(options.seeds)
+        self._planner = planner
+        settings = planner.settings
+        count = len(options.seeds)
         self._rngs: Sequence[np.random.Generator] = ()
         self._openings = np.zeros(count, int)
         if options.exploring:
@@ -58,7 +55,8 @@ class SearchPolicy(ActionSetPolicy):
 
     def choose(self, rows: np.ndarray) -> np.ndarray:
         opening = self._openings[rows] > len(self._found[rows[0]])
-        chosen, values = np.zeros(len(rows), int), np.full(len(rows), np.nan)
+        chosen = np.zeros(len(rows), int)
+        values = np.full(len(rows), np.nan)
         policies = np.full((len(rows), len(self.action_set)), np.nan, np.float32)
         for place in np.flatnonzero(opening):
             legal = np.flatnonzero(self.legal(rows[[place]])[0])
@@ -83,7 +81,5 @@ class SearchPolicy(ActionSetPolicy):
                 self.see(episode.final_state[None], np.array([row]))
                 labels["final_value"] = self._planner.roots(self, np.array([row])).values[0]
             searched = {"policy": policies, "value": values.astype(np.float32)}
-            per_step = {**episode.per_step, **searched}
-            per_episode = {**episode.per_episode, **labels}
-            annotated.append(replace(episode, per_step=per_step, per_episode=per_episode))
+            annotated.append(with_columns(episode, **searched, **labels))
         return annotated
