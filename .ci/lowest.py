@@ -22,6 +22,7 @@ TESTS = [
     "tests/test_evolution.py",
     "tests/test_released.py::test_finished_work_keeps_its_job_hash",
     "tests/test_released.py::test_a_shipped_agent_takes_the_same_actions_on_fixed_frames",
+    "tests/general/test_runs.py::test_the_written_config_can_be_edited",
     "tests/config",
     "tests/plots",
     "tests/stages/test_starting_config.py",

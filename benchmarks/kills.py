@@ -23,22 +23,31 @@ from worldmodels.store.metrics import read_rows
 from worldmodels.store.recording import Recording
 
 KINDS = ("vae", "memory", "controller", "agent")
-STAGES = ("record", "train_vae", "convert", "train_mem", "train_es", "evaluate", "report")
 EXIT_CODES = {signal.SIGKILL: -signal.SIGKILL, signal.SIGINT: 130, signal.SIGTERM: 143}
-# Small enough for many runs, with real work in every stage of both rounds.
-SETTINGS = {
-    "general.max_episode_steps": 60,
-    "recording.episodes": 24,
-    "vae_training.epochs": 2,
-    "vae_training.steps_per_epoch": 12,
-    "rnn_training.steps_per_epoch": 30,
-    "run.eval_episodes": 1,
+# Small enough for many runs, with real work in every stage of every round.
+METHODS = {
+    "classic": [
+        "--config=tiny",
+        "--set=general.max_episode_steps=60",
+        "--set=recording.episodes=24",
+        "--set=vae_training.epochs=2",
+        "--set=vae_training.steps_per_epoch=12",
+        "--set=rnn_training.steps_per_epoch=30",
+    ],
+    "general": [
+        "CartPole-v1",
+        "--steps=2000",
+        "--set=rnn_training.epochs=1",
+        "--set=rnn_training.steps_per_epoch=8",
+        "--set=ac_training.updates=4",
+        "--set=run.report=false",
+    ],
 }
 
 
-def start(folder: Path, workers: int) -> subprocess.Popen:
-    options = [part for item in SETTINGS.items() for part in ("--set", "{}={}".format(*item))]
-    command = [*WM, "run", "-c", "tiny", "-d", folder, "--workers", str(workers), *options]
+def start(method: str, folder: Path, workers: int) -> subprocess.Popen:
+    command = [*WM, "run", *METHODS[method], "-d", folder, "--workers", str(workers)]
+    command.append("--set=run.eval_episodes=1")
     return subprocess.Popen(
         command,
         stdout=subprocess.DEVNULL,
@@ -74,6 +83,7 @@ def timings(folder: Path) -> list[dict[str, str]]:
 
 
 def kill_at(
+    method: str,
     folder: Path,
     workers: int,
     plan: list[dict[str, str]],
@@ -84,14 +94,18 @@ def kill_at(
     """Kill the run a share of the way into a step of the plan. Returns the stage that it was in,
     or None if the run ended first."""
     order = [(row["round"], row["stage"]) for row in plan]
-    earlier, process = len(timings(folder)), start(folder, workers)
+    earlier = len(timings(folder))
+    process = start(method, folder, workers)
 
     def done() -> int:
-        rows = timings(folder)[earlier:]
-        return order.index((rows[-1]["round"], rows[-1]["stage"])) + 1 if rows else 0
+        rows = [(row["round"], row["stage"]) for row in timings(folder)[earlier:]]
+        return max((order.index(row) + 1 for row in rows if row in order), default=0)
 
-    assert process.stderr is not None
-    process.stderr.readline()  # start-up is over
+    # Until start-up is over.
+    while process.poll() is None and not (
+        timings(folder)[earlier:] if earlier else (folder / "run.json").exists()
+    ):
+        time.sleep(0.005)
     while done() < step and process.poll() is None:
         time.sleep(0.005)
     time.sleep(share * float(plan[step]["seconds"]))
@@ -111,6 +125,7 @@ def kill_at(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--method", choices=list(METHODS), default="classic")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--per-run", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
@@ -119,7 +134,7 @@ def main() -> None:
     sent = dict.fromkeys(EXIT_CODES, 0)
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, folder = Path(scratch, "unbroken"), Path(scratch, "killed")
-        finish(start(unbroken, 1))
+        finish(start(options.method, unbroken, 1))
         expected, plan = outcome(unbroken), timings(unbroken)
         while (left := options.kills - hits.total()) > 0:
             workers, saved = 1 + runs % 2, []
@@ -128,7 +143,9 @@ def main() -> None:
             ]
             for step, share in sorted(moments):
                 stop = min(sent, key=sent.__getitem__)
-                if (stage := kill_at(folder, workers, plan, step, share, stop)) is not None:
+                if (
+                    stage := kill_at(options.method, folder, workers, plan, step, share, stop)
+                ) is not None:
                     hits[stage] += 1
                     sent[stop] += 1
                 now = episodes(folder)
@@ -136,13 +153,13 @@ def main() -> None:
                 assert (saved := now) == expected[0][: len(now)], (
                     "an episode was changed or doubled"
                 )
-            finish(start(folder, workers))
+            finish(start(options.method, folder, workers))
             assert outcome(folder) == expected, "the result differs from the unbroken run's"
             shutil.rmtree(folder)
             runs += 1
             row: dict[str, object] = {"kills": hits.total(), "runs": runs}
             row |= {stop.name: count for stop, count in sent.items()}
-            report("kills", [row | {stage: hits[stage] for stage in STAGES}])
+            report(f"kills_{options.method}", [row | dict(sorted(hits.items()))])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 import worldmodels
 from tests.clusters import dask_cluster
 from tests.envs.unruly import unruly
+from tests.general import tasks
 from tests.learners.small import same_learner, shrunk
 from tests.test_faults import same_run
 from tests.toy import QUICK, TOY, toy
@@ -76,6 +77,11 @@ def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(cluster,
     )
     assert same_run("there", "here")
     assert there["returns"] == here["returns"]
+
+    general = {"steps": 400, "overrides": tasks.BRIEF}
+    worldmodels.run(tasks.named("Harvest"), "general-there", **general, **remote)
+    worldmodels.run(tasks.named("Harvest"), "general-here", **general, **QUICK)
+    assert same_run("general-there", "general-here")
 
     for preset in "cartpole-muzero", "tictactoe-alphazero":
         planner = shrunk(preset, learning__frames=100, muzero__reanalyse=1)

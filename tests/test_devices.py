@@ -9,9 +9,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import worldmodels
+from tests.general import tasks
 from tests.learners.small import shrunk
 from tests.toy import QUICK, toy
 from worldmodels.models import descent
+from worldmodels.runs.starting import config_for_env
 
 AWAY = torch.device("mps")
 MAY_MIX = {"copy_", "__getitem__", "_has_compatible_shallow_copy_type", "__set__", "to"}
@@ -66,6 +68,11 @@ def test_the_pretence_catches_mistakes():
                 mistake()
 
 
+def general(takes):
+    overrides = tasks.BRIEF | {"general.env_kwargs": {"takes": takes}, "run.steps": 300}
+    return config_for_env(tasks.named("Harvest"), overrides, None)
+
+
 BRIEF = {"epochs": 1, "steps_per_epoch": 2}
 CONFIGS = {
     "plain": lambda: toy(vae_training=BRIEF, rnn_training=BRIEF, es_training={"epochs": 2}),
@@ -74,6 +81,8 @@ CONFIGS = {
         rnn_training=BRIEF | {"open_loop_steps": 2},
         es_training={"epochs": 2, "plans": 2, "sampling": "recorded"},
     ),
+    "general": lambda: general("box"),
+    "general and discrete": lambda: general("multi_discrete"),
     "c51": lambda: shrunk("hexagon-c51", learning__frames=120, learning__replay_ratio=0.5),
     "muzero": lambda: shrunk(
         "cartpole-muzero",

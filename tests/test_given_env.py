@@ -13,9 +13,10 @@ import pytest
 import worldmodels
 from tests.toy import QUICK, contents, toy
 from tests.toy_envs import Counting
-from worldmodels import Config, WorldModelsError, load_config, pipeline
+from worldmodels import Config, WorldModelsError, load_config
+from worldmodels.pipeline import starting
 from worldmodels.runs.folder import RunFolder
-from worldmodels.stages.init import starting_config
+from worldmodels.runs.starting import config_for_env
 
 SMALL = {key: value for key, value in toy().differences(Config()).items() if "general" not in key}
 SCRIPT = """
@@ -57,12 +58,12 @@ def test_a_scripts_own_class_and_lambda_reach_the_workers():
     assert worldmodels.load_agent("two").act(np.zeros(2, "f")) in (0, 1)
 
 
-def test_an_environment_alone_starts_as_init_would_and_the_same_call_resumes(monkeypatch):
+def test_an_environment_alone_gets_the_general_method_and_the_same_call_resumes(monkeypatch):
     first = worldmodels.run(Counting, "run", overrides=SMALL, **QUICK)
-    expected = starting_config("tests.toy_envs:Counting", SMALL)
+    expected = config_for_env("tests.toy_envs:Counting", SMALL, None)
     stored = RunFolder.read(Path("run"), None).config
     assert stored.differences(expected) == {"general.game_name": "given/Counting-v0"}
-    monkeypatch.setattr(pipeline, "starting_config", None)
+    monkeypatch.setattr(starting, "config_for_env", None)
     assert worldmodels.run(Counting, "run", overrides=SMALL, **QUICK) == first
 
     with pytest.raises(WorldModelsError, match=r"given its environment.*\n.*env=\.\.\."):

@@ -109,7 +109,8 @@ def run(subject: str | None, **options: Any) -> None:
     """
     if subject is not None and options["config"] is not None:
         raise click.UsageError("Give an ENV_ID or -c, not both. --set changes a setting.")
-    whole = _call("run", **options | {"config": subject or options["config"]})
+    options["config"] = subject or options["config"]
+    whole = _call("run", **options)
     for result in whole.get("runs", [whole]):
         if "seed" in result:
             click.echo(f"--- Seed {result['seed']}")

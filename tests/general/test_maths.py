@@ -18,6 +18,7 @@ from worldmodels.models.actions import ActionCodec
 from worldmodels.models.change_lstm import ChangeLstm
 from worldmodels.models.critic import Critic
 from worldmodels.models.exploration import exploration_for
+from worldmodels.models.memory import watch
 from worldmodels.models.memory_loss import Batch, Weighting, memory_losses
 from worldmodels.models.two_hot import TwoHot
 from worldmodels.replay.history import History
@@ -135,7 +136,8 @@ def test_windows_keep_the_time_rule_and_reach_every_step(lengths, length, has_fi
         episodes.append(Episode(latents[:-1], z[:-1, None] + 0.25, z[:-1] + 0.5, ending, final))
     task = Task(env_id="", action_space=BOX, state_shape=(1,))
     history = History.of(task, "", episodes[:1]).extended(episodes[1:])
-    batch = history.windows(2000, length, 0.4, np.random.default_rng(0), CPU)
+    places = history.draw(2000, length, 0.4, np.random.default_rng(0))
+    batch = history.windows(places, length, torch.zeros(2000))
     z, following = batch.z[:, :-1, 0], batch.z[:, 1:, 0]
     assert (batch.actions[..., 0] - z)[batch.mask].eq(0.25).all()
     assert (batch.rewards - z)[batch.mask].eq(0.5).all()
@@ -159,3 +161,20 @@ def test_a_trainee_steps_as_torchs_adamw_does():
         average.lerp_(theirs.weight.detach(), 0.25)
     torch.testing.assert_close(ours.model.weight, theirs.weight, atol=1e-4, rtol=0)
     torch.testing.assert_close(ours.average.weight, average, atol=1e-4, rtol=0)
+
+
+def test_a_window_begins_from_the_state_that_watching_its_segment_gives(monkeypatch):
+    monkeypatch.setattr("worldmodels.replay.history.SEGMENT", 8)
+    rng = np.random.default_rng(0)
+    episodes = [
+        Episode(rng.normal(size=(size, 2, 2)), rng.normal(size=(size, 1)), np.zeros(size))
+        for size in (3, 20, 9)
+    ]
+    history = History.of(Task(env_id="", action_space=BOX, state_shape=(2,)), "", episodes)
+    model = ChangeLstm(2, BOX, 4, 1, [8])
+    places = history.draw(40, 1, 0, rng)
+    for number, step, state in zip(*places, history.states(model, places), strict=True):
+        seen = slice(step - step % 8, step + 1)
+        z = torch.tensor(episodes[number].states[None, seen, 0]).float()
+        actions = torch.tensor(episodes[number].actions[None, seen]).float()
+        torch.testing.assert_close(state, watch(model, z, actions)[0, -1])

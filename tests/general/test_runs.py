@@ -96,7 +96,7 @@ def test_the_budget_is_kept_and_validation_takes_at_most_a_fifth_more(steps, rep
     assert (result["validation_steps"] > 0) or steps < 100
 
 
-def test_the_written_config_can_be_edited_and_follows_the_command_line(unbroken):
+def test_the_written_config_can_be_edited(unbroken):
     file = unbroken / "config.toml"
     assert "# The budget of environment steps" in file.read_text()
     file.write_text("# mine\r\n" + file.read_text().replace("steps = 600", "steps = 700"), "utf-16")

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import worldmodels
-from worldmodels.stages.init import starting_config
+from worldmodels.runs.starting import config_for_env
 
 ENV = "CartPole-v1"
 VECTOR = {"general.state_shape": [4]}
@@ -12,10 +12,10 @@ VECTOR = {"general.state_shape": [4]}
 
 def test_the_starting_config_is_the_one_that_init_writes():
     overrides = VECTOR | {"run.rounds": 7}
-    config = starting_config(ENV, overrides)
+    config = config_for_env(ENV, overrides, None)
     assert list(Path().iterdir()) == []
     assert config.run.rounds == 7
-    assert config.vae_training.latent_space_dim == 8
+    assert config.vae_training.latent_space_dim == 4
     assert worldmodels.load_config(worldmodels.init(ENV, overrides=overrides)) == config
 
 

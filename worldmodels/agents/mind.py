@@ -101,18 +101,32 @@ class Noise:
 
 
 class Sampler:
-    """A controller's own exploration, as in its dreams, times a scale drawn for each episode."""
+    """A controller's own exploration, as in its dreams, times a scale drawn for each episode.
 
-    def __init__(self, mind: Mind, scales: tuple[float, float], seeds: Sequence[int]) -> None:
+    For discrete actions the noise is held, for a mean of 1 to `hold` decisions that is drawn for
+    each episode too. Some rewards need one choice many times running, as fresh noise never gives.
+    """
+
+    def __init__(
+        self, mind: Mind, scales: tuple[float, float], hold: int, seeds: Sequence[int]
+    ) -> None:
         self._controller = mind.controller
         self._exploration = exploration_for(mind.codec)
         self._rngs = [seeding.generator(seed, "noise") for seed in seeds]
         self._scales = [rng.uniform(min(scales), max(scales)) for rng in self._rngs]
+        longest = 1 if mind.codec.space.continuous else hold
+        self._holds = [longest ** rng.random() for rng in self._rngs]
+        self._noise = np.stack([self._draw(row) for row in range(len(seeds))])
 
     def outputs(self, features: Tensor, rows: np.ndarray) -> Tensor:
-        noise = [self._exploration.noise(self._rngs[row]) * self._scales[row] for row in rows]
+        for row in rows:
+            if self._rngs[row].random() * self._holds[row] < 1:
+                self._noise[row] = self._draw(row)
         outputs, spread = self._controller.with_spread(features)
-        return self._exploration.perturb(outputs, spread, torch.from_numpy(np.array(noise)))
+        return self._exploration.perturb(outputs, spread, torch.from_numpy(self._noise[rows]))
+
+    def _draw(self, row: int) -> np.ndarray:
+        return self._exploration.noise(self._rngs[row]) * self._scales[row]
 
 
 class MindPolicy:
@@ -125,7 +139,7 @@ class MindPolicy:
         self._noise = None
         self._sampler = None
         if options.noise is not None and mind.samples and options.controllers is None:
-            self._sampler = Sampler(mind, options.noise, options.seeds)
+            self._sampler = Sampler(mind, options.noise, options.hold, options.seeds)
         elif options.noise is not None:
             self._noise = Noise(mind.codec, options.noise, options.hold, options.seeds)
 

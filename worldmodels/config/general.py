@@ -55,6 +55,6 @@ def general_settings(state_shape: tuple[int, ...], steps: int, *, played: bool) 
     }
     if played:
         first = max(min(FIRST_STEPS, steps // 4), 1)
-        sections["recording"] = {"steps": [first, each], "noise": [1.0, 1.0]}
+        sections["recording"] = {"steps": [first, each], "noise": [1.0, 1.0], "hold": 32}
         sections["run"] |= {"rounds": 0, "steps": steps}
     return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}

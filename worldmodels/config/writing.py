@@ -34,7 +34,8 @@ _COMMENTS = {
 
 
 def as_toml(config: Config) -> str:
-    document = tomlkit.document().add(tomlkit.comment(_HEADING))
+    document = tomlkit.document()
+    document.add(tomlkit.comment(_HEADING))
     defaults = Config().flat()
     for name, value in config.flat().items():
         if value is not None and (name in _COMMENTS or value != defaults[name]):

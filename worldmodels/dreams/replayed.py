@@ -18,7 +18,7 @@ class Replayed(NamedTuple):
 
 @torch.no_grad()
 def replayed(memory: Memory, steps: Batch) -> Replayed:
-    states = watch(memory, steps.z, steps.actions)
+    states = watch(memory, steps.z, steps.actions, steps.state)
     features = features_of(memory, steps.z.flatten(0, 1), states.flatten(0, 1))
     starts = Starts(steps.z[:, :-1][steps.mask], states[:, :-1][steps.mask])
     return Replayed(steps, features.unflatten(0, steps.z.shape[:2]), starts)

@@ -12,7 +12,7 @@ from worldmodels.config import trust
 from worldmodels.config.schema import General
 from worldmodels.envs import adapters
 from worldmodels.envs.adapter import Adapter
-from worldmodels.errors import WorldModelsError
+from worldmodels.errors import WorldModelsError, missing_extra
 
 DEFAULT_STEP_LIMIT = 10_000
 
@@ -50,7 +50,9 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> A
     except WorldModelsError:
         raise
     except Exception as error:
-        if _lacks_box2d(error):
+        if _lacks(error, "mujoco"):
+            raise missing_extra("mujoco", name) from error
+        if _lacks(error, "Box2D"):
             raise WorldModelsError(
                 f'{name} needs Box2D: pip install ".[box2d]" in the project\'s folder. Where '
                 "Box2D has no wheel, that builds it, which takes SWIG and a C++ compiler."
@@ -92,11 +94,11 @@ def register(spec: Any) -> None:
         gym.registry[spec.id] = spec
 
 
-def _lacks_box2d(error: BaseException | None) -> bool:
+def _lacks(error: BaseException | None, module: str) -> bool:
     """Gymnasium raises an error of its own from the failed import."""
-    if isinstance(error, ImportError) and error.name == "Box2D":
+    if isinstance(error, ImportError) and error.name == module:
         return True
-    return error is not None and _lacks_box2d(error.__cause__)
+    return error is not None and _lacks(error.__cause__, module)
 
 
 def _find(name: str) -> Any:

@@ -178,9 +178,9 @@ def features_of(memory: Memory, z: Tensor, state: Tensor) -> Tensor:
     return torch.cat([z, memory.features(state)], -1)
 
 
-def watch(memory: Memory, z: Tensor, actions: Tensor) -> Tensor:
+def watch(memory: Memory, z: Tensor, actions: Tensor, state: Tensor | None = None) -> Tensor:
     """The state `[B, T, ...]` from before each of the real latents `[B, T, Z]`."""
-    states = [memory.initial(len(z))]
+    states = [memory.initial(len(z)) if state is None else state]
     for t in range(z.shape[1] - 1):
         states.append(memory.advance(states[-1], z[:, t], actions[:, t]))
     return torch.stack(states, 1)

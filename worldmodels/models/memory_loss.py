@@ -18,6 +18,7 @@ class Batch(NamedTuple):
     mask: Tensor  # [B, T], step t exists
     next_mask: Tensor  # [B, T], step t + 1 exists too
     informed: Tensor | None = None  # [B, T], the action was chosen by looking at step t
+    state: Tensor | None = None  # [B, ...], M's from before the first step, if not its initial one
 
 
 class Losses(NamedTuple):
@@ -44,7 +45,8 @@ def memory_losses(
     """
     z = batch.z
     seen = batch.actions.shape[1] - open_loop_steps
-    state, watched = model.unroll(model.initial(len(z)), z[:, :seen], batch.actions[:, :seen])
+    state = model.initial(len(z)) if batch.state is None else batch.state
+    state, watched = model.unroll(state, z[:, :seen], batch.actions[:, :seen])
     nll = -watched.z.log_prob(z[:, 1 : seen + 1])
     if weighting is not None:
         nll = _weighted(nll, watched.z, batch.next_mask[:, :seen], weighting)

@@ -2,18 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from worldmodels.episode import Ending, Episode
 from worldmodels.models.layers import Units
+from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch
 from worldmodels.task import Task
 
 RECENT_SHARE = 0.15
 RECENT_EPISODES = 5
 MIN_STD = 1e-3
+SEGMENT = 256
+
+
+class Places(NamedTuple):
+    episode: np.ndarray  # [B]
+    step: np.ndarray  # [B], within it
+
+    def take(self, rows: slice) -> "Places":
+        return Places(self.episode[rows], self.step[rows])
 
 
 @dataclass(frozen=True)
@@ -53,8 +66,11 @@ class History:
         if not episodes:
             return self
         new = vars(History.of(self.task, self.vae, episodes))
-        arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return replace(self, **{name: np.concatenate([x, new[name]]) for name, x in arrays.items()})
+        arrays = {name: getattr(self, name) for name, x in new.items() if isinstance(x, np.ndarray)}
+        joined: dict[str, Any] = {
+            name: np.concatenate([x, new[name]]) for name, x in arrays.items()
+        }
+        return replace(self, **joined)
 
     @property
     def steps(self) -> int:
@@ -65,7 +81,7 @@ class History:
     def env_steps(self) -> int:
         return self.steps * self.task.action_repeat
 
-    @property
+    @cached_property
     def firsts(self) -> np.ndarray:
         """Each episode's first row, `[E]`."""
         return np.cumsum(self.lengths + 1) - self.lengths - 1
@@ -93,32 +109,63 @@ class History:
         arrays = self.z.mean(0, dtype=np.float64), std, change_std, self.step_rewards()
         return Units(*(torch.tensor(x, dtype=torch.float32, device=device) for x in arrays))
 
-    def windows(
-        self, count: int, length: int, recent: float, rng: np.random.Generator, device: torch.device
-    ) -> Batch:
-        """A share of them comes from the `recent` end of the history. None spans two episodes."""
+    def draw(self, count: int, length: int, recent: float, rng: np.random.Generator) -> Places:
+        """Where windows begin. A share of them comes from the `recent` end of the history."""
         # A window may overhang either end of its episode, and is then moved inside. Otherwise the
         # last step, where an episode is won or lost, would be the rarest.
-        places = np.cumsum(self.lengths + length - 1)
+        ends = np.cumsum(self.lengths + length - 1)
         share = rng.random(count)
         share = np.where(rng.random(count) < recent, 1 - RECENT_SHARE * share, share)
-        place = np.minimum((share * places[-1]).astype(int), places[-1] - 1)
-        episode = np.searchsorted(places, place, "right")
-        size = self.lengths[episode, None]
-        start = (place - places[episode])[:, None] + size
-        steps = start.clip(0, np.maximum(size - length, 0)) + np.arange(length + 1)
-        rows = self.firsts[episode, None] + np.minimum(steps, size)
+        place = np.minimum((share * ends[-1]).astype(int), ends[-1] - 1)
+        episode = np.searchsorted(ends, place, "right")
+        size = self.lengths[episode]
+        return Places(episode, (place - ends[episode] + size).clip(0, np.maximum(size - length, 0)))
+
+    def windows(self, places: Places, length: int, state: Tensor) -> Batch:
+        """From those places, at which M has that `state`. None spans two episodes."""
+        episode = places.episode[:, None]
+        size = self.lengths[episode]
+        steps = places.step[:, None] + np.arange(length + 1)
+        rows = self.firsts[episode] + np.minimum(steps, size)
         mask = steps[:, :-1] < size
         last = steps[:, 1:] == size
         arrays = (
             self.z[rows],
             self.actions[rows[:, :-1]],
             self.rewards[rows[:, :-1]],
-            last & (self.endings[episode, None] == Ending.TERMINATED),
+            last & (self.endings[episode] == Ending.TERMINATED),
             mask,
-            mask & (self.has_final[episode, None] | ~last),
+            mask & (self.has_final[episode] | ~last),
         )
-        return Batch(*(torch.from_numpy(x).to(device) for x in arrays))
+        return Batch(*(torch.from_numpy(x).to(state.device) for x in arrays))._replace(state=state)
+
+    @torch.no_grad()
+    def states(self, memory: Memory, places: Places) -> Tensor:
+        """M's state at each place, having watched its episode from the last multiple of `SEGMENT`.
+
+        An agent's M runs for far longer than a window. If windows began from a blank state, its
+        cells would drift to values that neither M nor C had met in training.
+        """
+        ages = places.step % SEGMENT
+        begins, segment = np.unique(
+            self.firsts[places.episode] + places.step - ages, return_inverse=True
+        )
+        needed = np.zeros(len(begins), int)
+        np.maximum.at(needed, segment, ages)
+        # Longest first, so that those still running are always the first rows.
+        order = np.argsort(-needed, kind="stable")
+        rank = np.argsort(order)[segment]
+        state = memory.initial(len(begins))
+        found = memory.initial(len(ages)).clone()
+        for age in range(needed.max()):
+            rows = begins[order[: np.count_nonzero(needed > age)]] + age
+            z, actions = (
+                torch.from_numpy(x[rows]).to(memory.device) for x in (self.z, self.actions)
+            )
+            state = memory.advance(state[: len(rows)], z, actions)
+            due = np.flatnonzero(ages == age + 1)
+            found[due] = state[rank[due]]
+        return found
 
 
 def has_signal(rewards: np.ndarray, endings: np.ndarray) -> bool:

@@ -50,6 +50,8 @@ class RunFolder:
     compute: Compute = field(default_factory=Compute)
     warnings: tuple[str, ...] = ()  # from loading the config
     editable: bool = False  # it has a CONFIG_FILE, which the user may change
+    # How many of the recording's first episodes this command has written, or has checked.
+    sound_episodes: int = 0
 
     def __post_init__(self) -> None:
         self.rollouts = self.path / "rollouts.h5"
@@ -83,7 +85,9 @@ class RunFolder:
             run = cls(path, preset=preset, **load(chosen, overrides)._asdict())
         for key, code in run.config.code().items():
             named = source is not None or key in overrides
-            if named or (own is not None and trust.is_granted(own.code()[key])):
+            # New arguments for trusted code are trusted too, since the user has typed them.
+            before = code if own is None else own.code()[key]
+            if named or (before != code and trust.is_granted(before)):
                 trust.grant(code)
         if stored is None:
             return run

@@ -59,7 +59,8 @@ def convert_data_with_vae(
     return output
 
 
-def convert(vae: Weights, recording: Path, output: Path, compute: Compute) -> Path:
+def convert(vae: Weights, recording: Path, output: Path, compute: Compute, sound: int = 0) -> Path:
+    """The first `sound` episodes need no check for damage."""
     shape = checkpoints.vae_from(vae).state_shape
     encoder = Shared(f"encode {vae.key}", partial(_encoder, vae, compute.device))
     settle(recording)
@@ -72,6 +73,7 @@ def convert(vae: Weights, recording: Path, output: Path, compute: Compute) -> Pa
             encoder,
             vae.identity,
             {"config": vae.meta.get("config")},
+            sound,
         )
     return output
 
@@ -106,6 +108,7 @@ def _write(
     encoder: Shared[Encoder],
     vae: str,
     extra: dict[str, Any],
+    sound: int = 0,
 ) -> None:
     if not len(source):
         raise WorldModelsError(f"convert needs at least 1 episode, and {source.path} has none.")
@@ -124,7 +127,7 @@ def _write(
         with EpisodeWriter(target, meta | extra, latent=True) as writer:
             if writer.sources != source.digests[: len(writer)].tolist():
                 raise WorldModelsError(f"{target} was begun from another recording. Remove it.")
-            source.check_finite(len(writer))
+            source.check_finite(max(len(writer), sound))
             done = workers.map(_encode_each, encoder, _jobs(source, len(writer)))
             _write_rest(source, writer, (batch for batches in done for batch in batches))
         if target != output:

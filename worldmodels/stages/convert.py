@@ -15,6 +15,7 @@ def convert(
 ) -> Path:
     recording = recording or require(run.rollouts, "record")
     output = output or run.latents
-    latents.convert(run.load("vae", vae), recording, output, run.compute.for_networks())
+    sound = run.sound_episodes if recording == run.rollouts else 0
+    latents.convert(run.load("vae", vae), recording, output, run.compute.for_networks(), sound)
     log.info(f"convert: latents in {output}")
     return output

@@ -50,6 +50,7 @@ def record(
         done = min(writer.rounds.count(round_), wanted) if fill_round else writer.plan(wanted)
         # By the episode's place in the file, so that adding to a file never repeats one.
         first = writer.ever_added
+        sound = output == run.rollouts and run.sound_episodes == len(writer)
         request = replace(
             collecting(run.config, general, player),
             seeds=seeding.episode_seeds(seeding.TRAINING_SEEDS, first, wanted - done, run.seed),
@@ -69,6 +70,8 @@ def record(
                 progress.update(len(batch))
             writer.add(waiting)
     with Recording(output) as file:
+        if sound:
+            run.sound_episodes = len(file)
         log.info(f"record: {len(file):,} episodes and {file.transitions:,} steps in {output}")
         if file.transitions > 1 and is_constant(file):
             log.warning(CONSTANT_WARNING.format(output))

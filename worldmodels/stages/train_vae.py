@@ -50,7 +50,10 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         remedy = f" To use this file, set general.state_shape = {list(files[0].input_shape)}."
         check_shape(files[0], shape, "the model", remedy)
         for file in files:
-            file.check_finite()
+            own = file.path == run.rollouts
+            file.check_finite(run.sound_episodes if own else 0)
+            if own:
+                run.sound_episodes = len(file)
         train, held_out = (
             stack.enter_context(
                 HDF5DataGenerator(

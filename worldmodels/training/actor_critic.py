@@ -17,7 +17,7 @@ from worldmodels.models.exploration import Categorical, exploration_for
 from worldmodels.models.memory import Memory, features_of
 from worldmodels.training.trainee import Trainee
 
-REAL_WINDOWS = 8  # for the critic, in each update
+REAL_WINDOWS = 16  # for the critic, in each update
 REAL_TRACE = 0.7  # less than in the dream, since older controllers took these steps
 ENTROPY_WEIGHT = 0.002
 ENTROPY_BOOST = 4.0  # the weight stays within a factor of e^4 of that
@@ -106,14 +106,16 @@ class ActorCritic:
         values = self._values(torch.cat([features, last[:, None]], 1))
         onward = settings.discount * (1 - dream.ended)
         reached = torch.nn.functional.pad(onward.detach().cumprod(1)[:, :-1], (1, 0), value=1)
-        discrete = isinstance(exploration, Categorical)
+        log_prob = None
+        if isinstance(exploration, Categorical):
+            log_prob = exploration.log_prob(outputs, actions)
         return Dreamt(
             features.detach(),
             values[:, :-1].detach(),
             lambda_returns(rewards, onward, values[:, 1:], settings.trace),
             reached / reached.mean(),
             exploration.entropy(outputs, spread, action_noise),
-            exploration.log_prob(outputs, actions) if discrete else None,
+            log_prob,
         )
 
     def _values(self, features: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ from worldmodels.workers.threads import torch_threads
 KIND = "actor and critic"
 CONTROLLER_FOLLOW = 0.05
 CRITIC_FOLLOW = 0.15
-WINDOWS = 384
-WINDOW_STEPS = 32
+WINDOWS = 640
+WINDOW_STEPS = 16
 UPDATES_FOR_WINDOWS = 256
 FIRST_CRITIC_SCALE = 5  # in units of reward
 
@@ -62,7 +62,7 @@ class ControlRound:
         # Only the weights are frozen: gradients pass through M to the actions.
         memory.requires_grad_(False)
         sizes = checkpoints.controller_sizes(memory, memory.codec)
-        critic_sizes = {"n_features": sizes["n_features"]} | settings.sizes()
+        critic_sizes = settings.sizes() | {"n_features": sizes["n_features"]}
         new = kinds.new_controller(sizes | config.es_training.sizes())
         controller = Trainee(
             "controller", new, settings.learning_rate, CONTROLLER_FOLLOW, self.device
@@ -109,4 +109,5 @@ class ControlRound:
 def replay_some(
     memory: Memory, history: History, recent: float, rng: np.random.Generator
 ) -> Replayed:
-    return replayed(memory, history.windows(WINDOWS, WINDOW_STEPS, recent, rng, memory.device))
+    places = history.draw(WINDOWS, WINDOW_STEPS, recent, rng)
+    return replayed(memory, history.windows(places, WINDOW_STEPS, history.states(memory, places)))

@@ -1,5 +1,6 @@
 """One round of M's training, carried on from the last."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from worldmodels import seeding
 from worldmodels.config.schema import RnnTraining, at_round
 from worldmodels.models import descent, kinds
+from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch, Weighting, memory_losses
 from worldmodels.replay.history import History
 from worldmodels.training.trainee import Trainee
@@ -18,7 +20,7 @@ from worldmodels.workers.threads import torch_threads
 
 KIND = "carried memory"
 FOLLOW = 0.02
-BATCHES_AT_ONCE = 32
+BATCHES_FOR_STATES = 320  # after so many, the states that windows begin from are too stale
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,10 @@ class MemoryRound:
             model.fit_units(units, trained=self.state is not None)
         weighting = Weighting(settings.beta, units.change_std)
         epochs = at_round(settings.epochs, self.round if self.state else 1)
-        rng = seeding.generator(self.seed, "memory", self.round)
 
         losses: list[Tensor] = []
-        batches: list[Batch] = []
-        for _ in range(epochs * (settings.steps_per_epoch or 0)):
-            batches = batches or self._draw(history, rng)
-            parts = memory_losses(memory.model, batches.pop(), weighting=weighting)
+        for batch in self._batches(history, memory.model, epochs * (settings.steps_per_epoch or 0)):
+            parts = memory_losses(memory.model, batch, weighting=weighting)
             loss = (
                 parts.nll
                 + settings.reward_weight * parts.reward
@@ -77,11 +76,14 @@ class MemoryRound:
         figures = {"train_loss": float(torch.stack(losses).mean())} if losses else {}
         return memory.arrays(), figures
 
-    def _draw(self, history: History, rng: np.random.Generator) -> list[Batch]:
+    def _batches(self, history: History, memory: Memory, count: int) -> Iterator[Batch]:
         size = self.settings.batch_size
         length = self.settings.sequence_len
-        many = history.windows(
-            size * BATCHES_AT_ONCE, length, self.settings.recent, rng, self.device
-        )
-        columns = (column.split(size) for column in many if column is not None)
-        return [Batch(*batch) for batch in zip(*columns, strict=True)]
+        rng = seeding.generator(self.seed, "memory", self.round)
+        for done in range(0, count, BATCHES_FOR_STATES):
+            wanted = size * min(BATCHES_FOR_STATES, count - done)
+            places = history.draw(wanted, length, self.settings.recent, rng)
+            states = history.states(memory, places)
+            for first in range(0, wanted, size):
+                rows = slice(first, first + size)
+                yield history.windows(places.take(rows), length, states[rows])
