@@ -11,14 +11,16 @@ import numpy as np
 import pytest
 
 import worldmodels
+from tests.general import tasks
 from tests.toy import QUICK, contents, toy
 from tests.toy_envs import Counting
-from worldmodels import Config, WorldModelsError, load_config
+from worldmodels import WorldModelsError, load_config
 from worldmodels.pipeline import starting
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.starting import config_for_env
 
-SMALL = {key: value for key, value in toy().differences(Config()).items() if "general" not in key}
+SMALL = tasks.BRIEF | {"run.steps": 200, "run.eval_episodes": 2}
+PIXELS = SMALL | {"general.state_shape": [16, 16, 3], "vae_training.steps_per_epoch": 1}
 SCRIPT = """
 import json, sys
 import gymnasium as gym
@@ -54,17 +56,17 @@ def test_a_scripts_own_class_and_lambda_reach_the_workers():
     Path("script.py").write_text(SCRIPT)
     subprocess.run([sys.executable, "script.py", json.dumps(SMALL)], check=True, timeout=240)
     assert Path("one/agent.safetensors").read_bytes() == Path("two/agent.safetensors").read_bytes()
-    assert worldmodels.info("two/rollouts.h5")["transitions"] == 8 * 10
+    assert worldmodels.info("two/rollouts.h5")["transitions"] == 200
     assert worldmodels.load_agent("two").act(np.zeros(2, "f")) in (0, 1)
 
 
 def test_an_environment_alone_gets_the_general_method_and_the_same_call_resumes(monkeypatch):
-    first = worldmodels.run(Counting, "run", overrides=SMALL, **QUICK)
-    expected = config_for_env("tests.toy_envs:Counting", SMALL, None)
+    first = worldmodels.run(Counting, "run", overrides=PIXELS, **QUICK)
+    expected = config_for_env("tests.toy_envs:Counting", PIXELS, None)
     stored = RunFolder.read(Path("run"), None).config
     assert stored.differences(expected) == {"general.game_name": "given/Counting-v0"}
     monkeypatch.setattr(starting, "config_for_env", None)
-    assert worldmodels.run(Counting, "run", overrides=SMALL, **QUICK) == first
+    assert worldmodels.run(Counting, "run", overrides=PIXELS, **QUICK) == first
 
     with pytest.raises(WorldModelsError, match=r"given its environment.*\n.*env=\.\.\."):
         worldmodels.evaluate(None, "run", **QUICK)

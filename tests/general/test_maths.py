@@ -87,8 +87,10 @@ def test_the_continuous_entropy_is_a_tanh_gaussians_and_peaks_near_its_highest_t
     expected = (
         -squashed.log_prob((0.55 * noise).tanh()).mean() - distributions.Normal(0, 1).entropy()
     )
-    assert exploration.entropy(zero, zero, noise).mean() == pytest.approx(expected, abs=0.01)
-    widest = exploration.entropy(zero, zero + 2, noise).mean()
+    assert exploration.entropy(zero, zero, noise).mean().item() == pytest.approx(
+        expected.item(), abs=0.01
+    )
+    widest = exploration.entropy(zero, zero + 2, noise).mean().item()
     assert widest == pytest.approx(exploration.target_entropy(0), abs=0.03)
 
 

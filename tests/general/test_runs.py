@@ -137,7 +137,7 @@ def test_the_other_commands_take_its_folder(unbroken):
     )
     state = model.observe([observations[:3]], [actions[:2]])
     assert model.imagine(state, [actions[2:7]]).reward.shape == (1, 5)
-    dream = gym.make("worldmodels/Dream-v0", run_dir=unbroken)
+    dream = gym.make("worldmodels/Dream-v0", run=unbroken)
     dream.reset(seed=0)
     assert np.isfinite(dream.step(0)[1])
     assert worldmodels.dream(None, unbroken, steps=5, **QUICK).stat().st_size > 1000

@@ -7,7 +7,7 @@ ROUNDS = 48
 FIRST_STEPS = 5000
 ROUND_STEPS = (250, 2000)  # the least and the most
 # For each step that is played. Updates, not steps, are what takes the time.
-MEMORY_UPDATES = 0.16
+MEMORY_UPDATES = 0.13
 CONTROL_UPDATES = 0.08
 GENERATIONS = 0.008
 PIXEL_LATENTS = 32

@@ -168,7 +168,7 @@ class AcTraining(Section):
     discount: Annotated[float, Field(gt=0, lt=1), NUMBER] = 0.996
     trace: Share = 0.95
     learning_rate: Rate = 1.5e-3
-    entropy_gap: tuple[Amount, Amount] = (0.35, 0.95)
+    entropy_gap: tuple[Amount, Amount] = (0.35, 1.45)
     critic: bool = True
     critic_layers: Annotated[Layers, Shapes()] = (128, 128)
     critic_learning_rate: Rate = 3e-3

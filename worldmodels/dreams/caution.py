@@ -10,17 +10,20 @@ USUAL_SHARE = 0.95
 class Caution:
     """A cost on how far a step lies from the nearest recorded one, in z and action together.
 
-    Nothing is paid within the distance that 95% of recorded steps keep to those of other windows.
+    Nothing is paid within the distance that 95% of recorded steps keep to those of other episodes.
     At twice that distance, a step costs `weight` times the whole range of the rewards.
     """
 
-    def __init__(self, steps: Tensor, rewards: Tensor, weight: float) -> None:
-        """`steps` `[N, Z + A]` are recorded ones, window after window."""
+    def __init__(self, steps: Tensor, odd: Tensor, rewards: Tensor, weight: float) -> None:
+        """`steps` `[N, Z + A]` are the recorded ones, and `odd` `[N]` marks every other episode."""
         std = steps.std(0, correction=0)
         self._scale = 1 / torch.where(std > 1e-6, std, 1.0)
-        first, second = (steps * self._scale).tensor_split(2)
-        self._known = _thinned(first)
-        usual = self._distance(_thinned(second)).quantile(USUAL_SHARE) if len(second) else 0
+        points = steps * self._scale
+        if odd.all() or not odd.any():
+            odd = torch.arange(len(odd), device=odd.device) >= len(odd) / 2
+        self._known = _thinned(points[~odd])
+        usual = self._distance(_thinned(points[odd])).quantile(USUAL_SHARE) if odd.any() else 0
+        self._known = _thinned(points)
         self._usual = max(float(usual), 0.01)
         self._price = weight * float(rewards.max() - rewards.min())
 

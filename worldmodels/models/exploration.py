@@ -16,7 +16,7 @@ MIN_STD = 0.1
 # Of a uniform action, less the constant that `Gaussian.entropy` leaves out.
 MAX_ENTROPY = math.log(2) - math.log(2 * math.pi * math.e) / 2
 SATURATION_COST = 0.01
-DISCRETE_STEEPNESS = 1.3
+DISCRETE_STEEPNESS = 0.9
 
 
 class Gaussian:

@@ -86,8 +86,9 @@ class History:
         """Each episode's first row, `[E]`."""
         return np.cumsum(self.lengths + 1) - self.lengths - 1
 
-    def step_rewards(self) -> np.ndarray:
-        return np.delete(self.rewards, self.firsts + self.lengths)
+    def at_steps(self, rows: np.ndarray) -> np.ndarray:
+        """Without each episode's final row."""
+        return np.delete(rows, self.firsts + self.lengths, axis=0)
 
     def returns(self) -> np.ndarray:
         """Of the episodes that ran to their end, or of all if none did."""
@@ -99,14 +100,14 @@ class History:
         return float(self.returns()[-RECENT_EPISODES:].mean())
 
     def has_signal(self) -> bool:
-        return has_signal(self.step_rewards(), self.endings)
+        return has_signal(self.at_steps(self.rewards), self.endings)
 
     def units(self, device: torch.device) -> Units:
         std = np.maximum(self.z.std(0, dtype=np.float64), MIN_STD)
         # The step from one episode into the next is no change.
         changes = np.delete(np.diff(self.z, axis=0), self.firsts[1:] - 1, axis=0)
         change_std = np.maximum(changes.std(0, dtype=np.float64), MIN_STD * std)
-        arrays = self.z.mean(0, dtype=np.float64), std, change_std, self.step_rewards()
+        arrays = self.z.mean(0, dtype=np.float64), std, change_std, self.at_steps(self.rewards)
         return Units(*(torch.tensor(x, dtype=torch.float32, device=device) for x in arrays))
 
     def draw(self, count: int, length: int, recent: float, rng: np.random.Generator) -> Places:

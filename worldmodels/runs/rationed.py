@@ -45,13 +45,13 @@ def ration_for(run: RunFolder, history: History) -> Ration:
     near = _is_near_goal(run, history)
     cost = (ENOUGH_TO_STOP if near else ENOUGH) * int(history.lengths[-RECENT_LENGTHS:].max())
     # Late agents are the likely winners, so most is saved for them, and some for the very last.
-    spare = left if near else earned * progress - spent
+    affordable = left >= cost if near else earned * progress - spent >= max(cost, usual / 2)
     for_last = earned / progress - spent - cost >= cost
     validated = metrics.column(earlier, "round")[
         np.isfinite(metrics.column(earlier, "return_mean"))
     ]
     rested = run.round - validated.max(initial=0) >= MIN_GAP
-    due = rested and for_last and spare >= max(cost, usual / 2)
+    due = rested and for_last and affordable
     return Ration(left if due else 0, usual, due and near)
 
 

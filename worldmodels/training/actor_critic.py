@@ -126,7 +126,7 @@ class ActorCritic:
     def _controller_loss(self, dreamt: Dreamt) -> Tensor:
         """Continuous actions follow the gradient through M; discrete ones, the score function."""
         if dreamt.log_prob is None:
-            gain = dreamt.returns[:, 0].mean()
+            gain = dreamt.returns[:, 0].mean() / self._settings.horizon
         else:
             advantages = dreamt.returns.detach() - dreamt.values
             gain = (dreamt.weights * dreamt.log_prob * advantages).mean()

@@ -84,11 +84,11 @@ class ControlRound:
         sampling = Sampling(config.rnn_training.temperature, config.es_training.sampling)
         first, last = settings.entropy_gap
         gap = first + (last - first) * min(self.round / config.rounds, 1)
+        caution = self._caution(memory, history, units.rewards)
         rows = []
         for update in range(at_round(settings.updates, self.round)):
             if update % UPDATES_FOR_WINDOWS == 0:
                 real = replay_some(memory, history, config.rnn_training.recent, rng)
-                caution = self._caution(memory, real, units.rewards)
                 learner = ActorCritic(
                     settings, memory, sampling, controller, critic, real, caution, tuned
                 )
@@ -98,12 +98,14 @@ class ControlRound:
         arrays = controller.arrays() | critic.arrays() | {"tuned": tuned.cpu().numpy()}
         return arrays, {"critic": critic_sizes, "figures": figures}
 
-    def _caution(self, memory: Memory, real: Replayed, rewards: torch.Tensor) -> Caution | None:
+    def _caution(self, memory: Memory, history: History, rewards: torch.Tensor) -> Caution | None:
         weight = self.config.ac_training.caution
         if self.config.general.game_name or not weight:
             return None
-        steps = memory.inputs(real.steps.z[:, :-1], real.steps.actions)
-        return Caution(steps[real.steps.mask], rewards, weight)
+        odd = np.repeat(np.arange(len(history.lengths)) % 2 == 1, history.lengths)
+        arrays = history.at_steps(history.z), history.at_steps(history.actions), odd
+        z, actions, marks = (torch.from_numpy(x).to(self.device) for x in arrays)
+        return Caution(memory.inputs(z, actions), marks, rewards, weight)
 
 
 def replay_some(

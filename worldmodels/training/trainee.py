@@ -27,8 +27,8 @@ class Trainee(Generic[Model]):
     ) -> None:
         """Each step moves the average the share `follow` of the way to the model."""
         self.name = name
-        self.model = checkpoints.place(model, device).train()
         self.average = checkpoints.place(copy.deepcopy(model), device).requires_grad_(False).eval()
+        self.model = checkpoints.place(model, device).train()
         self.steps = 0
         self._rate = rate
         self._follow = get_ema_multi_avg_fn(1 - follow)
