@@ -31,6 +31,7 @@ WITHOUT = {
     "hidden-layers": ["--set", "es_training.hidden_layers=[]"],
 }
 EPISODES = 50
+FIRST_SEED = 1000  # lower ones were looked at while the settings were chosen
 LEARNING = ("record", "train_mem", "play_and_train", "train_es", "evaluate")
 KEY = ("task", "steps", "without", "seed")
 _saving = Lock()
@@ -47,7 +48,9 @@ def run(task: str, steps: int, without: str, seed: int, *, timed: bool) -> None:
     cores = [] if timed else ["--workers", 1]
     options = ["-d", folder, "--quiet", *cores]
     took = measure("run", task, "--steps", steps, "--seed", seed, *WITHOUT[without], *options)
-    score = json.loads(measure("eval", "-n", EPISODES, "--json", *options).stdout)
+    score = json.loads(
+        measure("eval", "-n", EPISODES, "--seed", FIRST_SEED, "--json", *options).stdout
+    )
     last = read_rows(folder / "logs/rounds.csv")[-1]
     row = dict(zip(KEY, (task, steps, without, seed), strict=True))
     row |= {name: round(score[name], 1) for name in ("mean", "std")}

@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import stable_baselines3
 import torch
-from general import EPISODES, TASKS, saved
+from general import EPISODES, FIRST_SEED, TASKS, saved
 from measuring import RESULTS, report
 from stable_baselines3.common.callbacks import ConvertCallback
 
@@ -29,7 +29,7 @@ def train(task: str, name: str, minutes: float, threads: int) -> dict[str, objec
     deadline = time.monotonic() + 60 * minutes
     peer.learn(10**9, ConvertCallback(lambda *_: time.monotonic() < deadline))
     env = gym.wrappers.RecordEpisodeStatistics(gym.make(task, **keywords))
-    for seed in range(EPISODES):
+    for seed in range(FIRST_SEED, FIRST_SEED + EPISODES):
         observation, _ = env.reset(seed=seed)
         ended = [False]
         while not any(ended):

@@ -24,9 +24,9 @@ from worldmodels.workers.threads import torch_threads
 KIND = "actor and critic"
 CONTROLLER_FOLLOW = 0.05
 CRITIC_FOLLOW = 0.15
-WINDOWS = 640
+WINDOWS = 2048
 WINDOW_STEPS = 16
-UPDATES_FOR_WINDOWS = 256
+UPDATES_FOR_WINDOWS = 320
 FIRST_CRITIC_SCALE = 5  # in units of reward
 
 
