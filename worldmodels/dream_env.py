@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from worldmodels.agents.jobs import close_simulators
-from worldmodels.dreams.dream import Starts
+from worldmodels.config.arguments import checked
 from worldmodels.dreams.model import checked_starts
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import as_pictures
@@ -23,12 +23,13 @@ OBSERVATIONS = ("latent", "latent+memory", "pixels")
 class _Dreaming:
     """What one environment and a batch of them have in common."""
 
+    @checked
     def __init__(
         self,
         run: str | os.PathLike[str] = "carracing",
         temperature: float | None = None,
         observation: str = "latent",
-        start: str | Starts = "opening",
+        start: Any = "opening",
         horizon: int | None = None,
         latest: bool = False,
         render_mode: str | None = None,

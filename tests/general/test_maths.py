@@ -138,7 +138,7 @@ def test_windows_keep_the_time_rule_and_reach_every_step(lengths, length, has_fi
         episodes.append(Episode(latents[:-1], z[:-1, None] + 0.25, z[:-1] + 0.5, ending, final))
     task = Task(env_id="", action_space=BOX, state_shape=(1,))
     history = History.of(task, "", episodes[:1]).extended(episodes[1:])
-    places = history.draw(2000, length, 0.4, np.random.default_rng(0))
+    places = history.places(np.linspace(0, 1, 2000), length)
     batch = history.windows(places, length, torch.zeros(2000))
     z, following = batch.z[:, :-1, 0], batch.z[:, 1:, 0]
     assert (batch.actions[..., 0] - z)[batch.mask].eq(0.25).all()
@@ -174,7 +174,7 @@ def test_a_window_begins_from_the_state_that_watching_its_segment_gives(monkeypa
     ]
     history = History.of(Task(env_id="", action_space=BOX, state_shape=(2,)), "", episodes)
     model = ChangeLstm(2, BOX, 4, 1, [8])
-    places = history.draw(40, 1, 0, rng)
+    places = history.places(rng.random(40), 1)
     for number, step, state in zip(*places, history.states(model, places), strict=True):
         seen = slice(step - step % 8, step + 1)
         z = torch.tensor(episodes[number].states[None, seen, 0]).float()

@@ -8,19 +8,23 @@ FIRST_STEPS = 5000
 ROUND_STEPS = (250, 2000)  # the least and the most
 # For each step that is played. Updates, not steps, are what takes the time.
 MEMORY_UPDATES = 0.13
-CONTROL_UPDATES = 0.08
+CONTROL_UPDATES = 0.14
 GENERATIONS = 0.008
 PIXEL_LATENTS = 32
 
 
-def general_settings(state_shape: tuple[int, ...], steps: int, *, played: bool) -> dict[str, Any]:
-    """For a budget of `steps` to be `played`, or else as long a training on a recording."""
+def general_settings(
+    state_shape: tuple[int, ...], steps: int, vision_kind: str | None, *, played: bool
+) -> dict[str, Any]:
+    """For a budget of `steps` to be `played`, or else as long a training on a recording.
+    `vision_kind` is the user's choice of V, if there is one."""
     each = min(max(steps // ROUNDS, ROUND_STEPS[0]), ROUND_STEPS[1])
-    vision: dict[str, Any]
-    if len(state_shape) == 1:
-        vision = {"kind": "numbers", "latent_space_dim": state_shape[0], "epochs": 0}
+    vector = len(state_shape) == 1
+    vision: dict[str, Any] = {"latent_space_dim": state_shape[0] if vector else PIXEL_LATENTS}
+    if vector and vision_kind in (None, "numbers"):
+        vision |= {"kind": "numbers", "epochs": 0}
     else:
-        vision = {"latent_space_dim": PIXEL_LATENTS, "epochs": [4, 0], "steps_per_epoch": 400}
+        vision |= {"epochs": [4, 0], "steps_per_epoch": 400}
     sections: dict[str, dict[str, Any]] = {
         "general": {"state_shape": list(state_shape), "generating_agent": "varied"},
         "vae_training": vision,
@@ -45,7 +49,7 @@ def general_settings(state_shape: tuple[int, ...], steps: int, *, played: bool) 
             "epochs": round(GENERATIONS * each),
             "n_episodes": 32,
             "horizon": 32,
-            "sigma": 0.03,
+            "sigma": 0.06,
             "l2_decay": 0.0,
             "components": 16,
             "average": 0.3,
@@ -57,4 +61,7 @@ def general_settings(state_shape: tuple[int, ...], steps: int, *, played: bool) 
         first = max(min(FIRST_STEPS, steps // 4), 1)
         sections["recording"] = {"steps": [first, each], "noise": [1.0, 1.0], "hold": 32}
         sections["run"] |= {"rounds": 0, "steps": steps}
+    else:
+        # A file's last episodes need not be its best.
+        sections["rnn_training"]["recent"] = sections["ac_training"]["recency"] = 0.0
     return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}

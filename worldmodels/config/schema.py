@@ -164,7 +164,8 @@ class RnnTraining(Training):
 class AcTraining(Section):
     updates: ByRound[Count] = (0,)
     dreams: Size = 128
-    horizon: Size = 8
+    horizon: Size = 4
+    recency: Amount = 2.0
     discount: Annotated[float, Field(gt=0, lt=1), NUMBER] = 0.996
     trace: Share = 0.95
     learning_rate: Rate = 1.5e-3

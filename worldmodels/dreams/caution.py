@@ -11,7 +11,7 @@ class Caution:
     """A cost on how far a step lies from the nearest recorded one, in z and action together.
 
     Nothing is paid within the distance that 95% of recorded steps keep to those of other episodes.
-    At twice that distance, a step costs `weight` times the whole range of the rewards.
+    At twice that distance, a step costs `weight` times the range of the rewards, 0 included.
     """
 
     def __init__(self, steps: Tensor, odd: Tensor, rewards: Tensor, weight: float) -> None:
@@ -25,7 +25,7 @@ class Caution:
         usual = self._distance(_thinned(points[odd])).quantile(USUAL_SHARE) if odd.any() else 0
         self._known = _thinned(points)
         self._usual = max(float(usual), 0.01)
-        self._price = weight * float(rewards.max() - rewards.min())
+        self._price = weight * float(rewards.max().clamp(min=0) - rewards.min().clamp(max=0))
 
     def cost(self, steps: Tensor) -> Tensor:
         """`[..., Z + A]` to `[...]`. Its gradient leads back towards the data."""

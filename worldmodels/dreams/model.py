@@ -1,7 +1,7 @@
 """A trained V and M for a user's own observations and actions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,8 @@ class WorldModel:
     def observe(self, observations: Any, actions: Any = ()) -> Starts:
         """The state to imagine from, after T + 1 observations and the T actions between them."""
         z = self.encode(observations)
-        between = self._actions(actions) if z.shape[1] > 1 or len(actions) else z[:, :0]
+        alone = z.shape[1] == 1 and isinstance(actions, Sized) and not len(actions)
+        between = z[:, :0] if alone else self._actions(actions)
         if between.shape[:2] != (len(z), z.shape[1] - 1):
             raise WorldModelsError(
                 f"Observations of {list(z.shape[:2])} need the {[len(z), z.shape[1] - 1]} actions "
@@ -69,7 +70,7 @@ class WorldModel:
 
     def decode(self, z: Any) -> Tensor:
         """What V sees for `[..., Z]`, as floats: frames from 0 to 255, or vectors."""
-        z = (z if isinstance(z, Tensor) else torch.tensor(_as_arrays(z))).cpu().float()
+        z = (z if isinstance(z, Tensor) else torch.tensor(_as_array(z))).cpu().float()
         if z.shape[-1:] != (self.latent_dim,):
             raise WorldModelsError(f"z must be [..., {self.latent_dim}], not {list(z.shape)}.")
         vision = self._vision
@@ -118,12 +119,16 @@ def _as_arrays(nested: Any) -> Any:
         return {key: _as_arrays(part) for key, part in nested.items()}
     if isinstance(nested, tuple):
         return tuple(map(_as_arrays, nested))
+    return _as_array(nested)
+
+
+def _as_array(value: Any) -> np.ndarray:
     try:
-        array = np.asarray(nested.detach().cpu() if isinstance(nested, Tensor) else nested)
+        array = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise WorldModelsError(f"That is not an array: {error}") from error
     if array.dtype.kind not in "biuf":
-        raise WorldModelsError(f"That is not an array of numbers: {nested!r:.80}")
+        raise WorldModelsError(f"That is not an array of numbers: {value!r:.80}")
     return array
 
 

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from worldmodels.config.schema import General
+from worldmodels.envs import given
 from worldmodels.envs.adapter import Adapter
 from worldmodels.envs.observation import SPACE_TEXT_LIMIT, pick
 from worldmodels.errors import WorldModelsError
@@ -60,7 +61,7 @@ def describe(general: General, env: Adapter) -> Task:
             pixel_range = _pixel_range(image)
     return Task(
         env_id=general.game_name,
-        env_kwargs=general.env_kwargs,
+        env_kwargs=given.keywords(general.game_name) | general.env_kwargs,
         action_space=ActionSpace.of(env.action_space),
         action_repeat=general.action_repeat,
         steps_per_second=env.steps_per_second(),

@@ -6,21 +6,23 @@ folder stores only that name: the environment itself never goes to disk.
 
 import inspect
 import io
+import json
 import pickle
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import cloudpickle
 import gymnasium as gym
 
+from worldmodels import seeding
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
 
-NAMESPACE = "given"
+_PREFIX = re.compile(r"^given(-\w+)?/")
 Env = gym.Env
 Environment = Env | Callable[..., Env]
 _USE_A_FACTORY = "Give a factory instead: a class, or a function that makes a new one each time."
@@ -28,8 +30,8 @@ _USE_A_FACTORY = "Give a factory instead: a class, or a function that makes a ne
 
 @contextmanager
 def registered(env: Environment, kwargs: Mapping[str, Any], *, sent: bool) -> Iterator[str]:
-    """Yields its name, which is that of the innermost environment's class. A factory is called
-    with `kwargs`, and must be fit to be `sent` to other processes."""
+    """Yields its name. A factory is called with `kwargs`, and must be fit to be `sent` to other
+    processes."""
     maker = _Maker(_Copier(env) if isinstance(env, gym.Env) else env)
     if sent:
         remedy = "Build all that it needs inside it, or pass workers=1."
@@ -42,10 +44,11 @@ def registered(env: Environment, kwargs: Mapping[str, Any], *, sent: bool) -> It
                 "env gives the same environment each time, but several are played at once. "
                 "Make a new one inside it."
             )
-        kind = re.sub(r"\W", "_", type(first.unwrapped).__name__)
+        made_with = _keywords_of(first, own)
+        name = _name_of(first, made_with)
         limit = first.spec.max_episode_steps if first.spec else None
         threshold = first.spec.reward_threshold if first.spec else None
-    name = f"{NAMESPACE}/{kind}-v0"
+    maker = replace(maker, made_with=made_with)
     gym.register(
         name, maker, reward_threshold=threshold, max_episode_steps=limit, disable_env_checker=True
     )
@@ -55,8 +58,44 @@ def registered(env: Environment, kwargs: Mapping[str, Any], *, sent: bool) -> It
         del gym.registry[name]
 
 
+def _keywords_of(env: Env, configured: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that `gymnasium.make` was given for it, beyond what its id and the config say."""
+    spec = env.unwrapped.spec
+    if spec is None:
+        return {}
+    usual = gym.registry[spec.id].kwargs if spec.id in gym.registry else {}
+    text = json.dumps([spec.kwargs, usual], default=_as_plain, skipkeys=True)
+    own, usual = json.loads(text, parse_constant=str)
+    known = {"render_mode", *configured}
+    return {key: x for key, x in own.items() if key not in known and usual.get(key) != x}
+
+
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def _name_of(env: Env, made_with: Mapping[str, Any]) -> str:
+    """Its id, or else its class's name. Other keywords give another name, so that the episodes of
+    two variants are never mixed."""
+    spec = env.unwrapped.spec
+    own = f"{type(env.unwrapped).__name__}-v0" if spec is None else spec.id
+    variant = f"-{seeding.fingerprint(made_with)[:6]}" if made_with else ""
+    return f"given{variant}/" + re.sub(r"[^\w.-]", ".", own)
+
+
+def registered_id(name: str) -> str:
+    """The id of the game behind a name, whether or not it was given."""
+    return _PREFIX.sub("", name)
+
+
+def keywords(name: str) -> dict[str, Any]:
+    """What the environment that is now given under this name was made with."""
+    maker = gym.registry[name].entry_point if name in gym.registry else None
+    return maker.made_with if isinstance(maker, _Maker) else {}
+
+
 def require(name: str, origin: object) -> None:
-    if name.startswith(f"{NAMESPACE}/") and name not in gym.registry:
+    if _PREFIX.match(name) and name not in gym.registry:
         raise WorldModelsError(
             f"{origin} was given its environment ({name}) in Python, and stores no copy.\n"
             "Give it again there, as in worldmodels.evaluate(None, run_dir, env=...), or to "
@@ -67,6 +106,7 @@ def require(name: str, origin: object) -> None:
 @dataclass(frozen=True)
 class _Maker:
     factory: Callable[..., gym.Env] = field(repr=False)
+    made_with: dict[str, Any] = field(default_factory=dict)
     # Workers keep their simulators for as long as the registration's `repr` stays the same.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 

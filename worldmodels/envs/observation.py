@@ -2,14 +2,14 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cv2
 import numpy as np
 
 from worldmodels.config.crop import parse_crop
-from worldmodels.envs import adapters
+from worldmodels.envs import adapters, given
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import CHANNELS, Task, is_image
 from worldmodels.views import pack
@@ -27,7 +27,7 @@ class Preprocessor:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._crop = parse_crop(task.crop_range)
-        self._clean = adapters.named(task.env_id).clean_frame
+        self._clean = adapters.named(given.registered_id(task.env_id)).clean_frame
 
     def __call__(self, observation: Any) -> np.ndarray:
         """uint8 `[height, width, channels]`, float32 `[length]` or packed views, in a new array."""
@@ -44,6 +44,8 @@ class Preprocessor:
         any size, and flatten numbers of any shape."""
         task = self._task
         expected = task.observation_shape
+        # `StoreTransitions` stores states as its caller prepared them, whatever the space says.
+        prepared = expected is None and not task.crop_range
         if task.views:
             expected = {view.name: view.shape for view in task.views}
         elif expected is None:
@@ -58,7 +60,8 @@ class Preprocessor:
             subject = "The observation"
             if task.rendered:
                 subject = "This agent looks at the screen: pass it env.render(). The frame"
-            _check_array(self._chosen(observation), expected, subject)
+            others = [task.state_shape, task.state_shape[:2]] if prepared else []
+            _check_array(self._chosen(observation), expected, subject, others)
         self(observation)
 
     def _chosen(self, observation: Any) -> Any:
@@ -142,14 +145,16 @@ def _parts(observation: Any) -> list[Any]:
     return [observation]
 
 
-def _check_array(value: Any, shape: tuple[int, ...] | None, subject: str) -> None:
+def _check_array(
+    value: Any, shape: tuple[int, ...] | None, subject: str, others: Sequence[tuple[int, ...]] = ()
+) -> None:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise WorldModelsError(f"{subject} is not an array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise WorldModelsError(f"{subject} must be an array of numbers, not {reprlib.repr(value)}.")
-    if shape is not None and array.shape != shape:
+    if shape is not None and array.shape not in (shape, *others):
         raise WorldModelsError(f"{subject} must have the shape {shape}, not {array.shape}.")
     _check_finite(array, subject)
 

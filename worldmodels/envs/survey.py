@@ -23,6 +23,7 @@ class Part(NamedTuple):
     size: int  # 0 if it is not an array of numbers
     image: bool
     category: bool
+    bounded: bool
 
 
 class Survey(NamedTuple):
@@ -48,4 +49,5 @@ def survey(general: General) -> Survey:
 def _part(name: str, space: gym.Space) -> Part:
     size = math.prod(space.shape or ()) if isinstance(space, NUMERIC) else 0
     category = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
-    return Part(name, f"{space!s:.80}", size, is_image(space.shape), category)
+    bounded = not isinstance(space, gym.spaces.Box) or space.is_bounded()
+    return Part(name, f"{space!s:.80}", size, is_image(space.shape), category, bounded)

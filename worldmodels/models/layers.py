@@ -15,7 +15,7 @@ class Units(NamedTuple):
 
     z_mean: Tensor  # [Z]
     z_std: Tensor  # [Z]
-    change_std: Tensor  # [Z], from one step to the next
+    change_std: Tensor  # [Z], the root mean square from one step to the next
     rewards: Tensor  # [N], all of them
 
 

@@ -10,6 +10,7 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.pipeline.rounds import run_rounds
 from worldmodels.plots.canvas import save_figure
 from worldmodels.plots.learning_curve import learning_curve
+from worldmodels.progress import log
 from worldmodels.reporting.learner import learner_curve, write_learner_report
 from worldmodels.runs.folder import RunFolder
 from worldmodels.stages.evaluate import evaluate
@@ -58,4 +59,11 @@ def _steps_played(run: RunFolder) -> dict[str, Any]:
     rows = run.logs.rows("rounds")
     counts = {name: column(rows, name) for name in ("env_steps", "validation_steps")}
     played = {name: int(np.nan_to_num(x).max(initial=0)) for name, x in counts.items()}
+    config = run.config
+    unplayed = (config.run.steps - played["env_steps"]) // config.general.action_repeat
+    if unplayed > 0 and not (run.stopped_early or config.run.rounds):
+        log.warning(
+            f"The run ends with round {run.round}, at {played['env_steps']:,} steps. To play "
+            f"on, raise --steps by a round's {run.config.recording.steps[-1]:,} or more."
+        )
     return played | {"stopped_early": run.stopped_early}

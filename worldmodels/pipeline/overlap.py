@@ -94,7 +94,7 @@ def _plan_next(run: RunFolder, writer: EpisodeWriter | None, history: History) -
     number = run.round + 1
     steps = None
     if writer is not None:
-        steps = plan_steps(run, writer, number, history.steps, signal=history.has_signal())
+        steps = plan_steps(run, writer, number, history.steps)
     return partial(_next_round, steps, run.load("vae"), plan_memory(run, number), history)
 
 

@@ -15,7 +15,6 @@ from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch
 from worldmodels.task import Task
 
-RECENT_SHARE = 0.15
 RECENT_EPISODES = 5
 MIN_STD = 1e-3
 SEGMENT = 256
@@ -91,10 +90,9 @@ class History:
         return np.delete(rows, self.firsts + self.lengths, axis=0)
 
     def returns(self) -> np.ndarray:
-        """Of the episodes that ran to their end, or of all if none did."""
+        """Of the episodes that ran to their end, or as long as any has."""
         sums = np.add.reduceat(self.rewards, self.firsts, dtype=np.float64)
-        whole = self.endings != Ending.CUT_SHORT
-        return sums[whole] if whole.any() else sums
+        return sums[(self.endings != Ending.CUT_SHORT) | (self.lengths == self.lengths.max())]
 
     def recent_return(self) -> float:
         return float(self.returns()[-RECENT_EPISODES:].mean())
@@ -103,21 +101,22 @@ class History:
         return has_signal(self.at_steps(self.rewards), self.endings)
 
     def units(self, device: torch.device) -> Units:
-        std = np.maximum(self.z.std(0, dtype=np.float64), MIN_STD)
-        # The step from one episode into the next is no change.
-        changes = np.delete(np.diff(self.z, axis=0), self.firsts[1:] - 1, axis=0)
-        change_std = np.maximum(changes.std(0, dtype=np.float64), MIN_STD * std)
-        arrays = self.z.mean(0, dtype=np.float64), std, change_std, self.at_steps(self.rewards)
-        return Units(*(torch.tensor(x, dtype=torch.float32, device=device) for x in arrays))
+        z = torch.from_numpy(self.z)
+        std, mean = torch.std_mean(z, 0, correction=0)
+        std = std.clamp(min=MIN_STD)
+        changes = z.diff(dim=0)
+        changes[self.firsts[1:] - 1] = 0  # from one episode into the next
+        # Measured from 0, not from their mean: a clock's change never varies, but must be learned.
+        change_std = (changes.norm(dim=0) / self.steps**0.5).clamp(min=MIN_STD * std)
+        rewards = torch.from_numpy(self.at_steps(self.rewards))
+        return Units(*(x.to(device) for x in (mean, std, change_std, rewards)))
 
-    def draw(self, count: int, length: int, recent: float, rng: np.random.Generator) -> Places:
-        """Where windows begin. A share of them comes from the `recent` end of the history."""
+    def places(self, shares: np.ndarray, length: int) -> Places:
+        """Where windows begin that lie those `shares` of the way through the history."""
         # A window may overhang either end of its episode, and is then moved inside. Otherwise the
         # last step, where an episode is won or lost, would be the rarest.
         ends = np.cumsum(self.lengths + length - 1)
-        share = rng.random(count)
-        share = np.where(rng.random(count) < recent, 1 - RECENT_SHARE * share, share)
-        place = np.minimum((share * ends[-1]).astype(int), ends[-1] - 1)
+        place = np.minimum((shares * ends[-1]).astype(int), ends[-1] - 1)
         episode = np.searchsorted(ends, place, "right")
         size = self.lengths[episode]
         return Places(episode, (place - ends[episode] + size).clip(0, np.maximum(size - length, 0)))

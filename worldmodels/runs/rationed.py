@@ -7,6 +7,7 @@ import numpy as np
 from worldmodels import seeding
 from worldmodels.agents.jobs import Play, play
 from worldmodels.episode import Ending
+from worldmodels.progress import log
 from worldmodels.replay.history import History
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store import metrics, weights
@@ -56,9 +57,11 @@ def ration_for(run: RunFolder, history: History) -> Ration:
 
 
 def _is_near_goal(run: RunFolder, history: History) -> bool:
-    """Exploring, it has come most of the way from its first returns to `run.stop_at`."""
+    """A validation has reached `run.stop_at`, or training has come most of the way to it."""
     if (goal := run.config.run.stop_at) is None:
         return False
+    if (metrics.column(_earlier_rows(run), "return_mean") >= goal).any():
+        return True
     start = float(np.median(history.returns()[:10]))
     return history.recent_return() >= min(start + 0.7 * (goal - start), goal)
 
@@ -89,6 +92,12 @@ def keep_if_best(run: RunFolder, agent: Weights, ration: Ration) -> dict[str, ob
         returns, steps = _race(run, agent, ration, rival) if ration.most > 0 else ([], 0)
     figures: dict[str, object] = {"validation_steps": _steps_spent(run) + steps}
     if not returns:
+        if ration.most > 0 and run.round >= run.config.rounds:
+            kept = "an earlier one" if held else "it unjudged"
+            log.warning(
+                f"The last agent outlived the {ration.most:,} decisions left for validation, so "
+                f"the run keeps {kept}. `wm eval --latest` scores it."
+            )
         if not held:
             weights.save(run.best, agent)
         return figures | {"best": int(not held)}

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from worldmodels.config.general import DEFAULT_STEPS, general_settings
 from worldmodels.config.loading import load_config
 from worldmodels.config.schema import Config, General
 from worldmodels.envs.simulator import Simulator
-from worldmodels.envs.survey import Survey, survey
+from worldmodels.envs.survey import Part, Survey, survey
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
 from worldmodels.store.recording import open_all
@@ -30,22 +32,24 @@ def config_for_env(
         if observe and (observe == "vector") != (len(general.state_shape) == 1):
             raise WorldModelsError(f"general.state_shape does not fit --observe {observe}.")
     else:
-        images = any(part.image and (rather_draw or part.size > SMALL) for part in found.parts)
+        images = any(part.image and (rather_draw or _is_picture(part)) for part in found.parts)
         pixels = images or general.render or (rather_draw and found.draws)
         if observe == "vector" or (observe is None and not pixels):
             chosen["general.state_shape"] = [_vector_size(env_id, found)]
         general = _general(chosen)
     _try(general, found)
     steps = load_config({"recording.steps": 1}, _only(chosen, "run.steps")).run.steps
-    settings = general_settings(general.state_shape, steps or DEFAULT_STEPS, played=True)
+    kind = chosen.get("vae_training.kind")
+    settings = general_settings(general.state_shape, steps or DEFAULT_STEPS, kind, played=True)
     if not steps and found.threshold is not None:
         settings["run.stop_at"] = found.threshold
     return load_config(Config(), settings | chosen)
 
 
 def config_for_recording(path: Path, overrides: Mapping[str, Any]) -> Config:
+    kind = overrides.get("vae_training.kind")
     with open_all([path], latent=False) as (file,):
-        settings = general_settings(file.input_shape, DEFAULT_STEPS // 2, played=False)
+        settings = general_settings(file.input_shape, DEFAULT_STEPS // 2, kind, played=False)
     return load_config(Config(), settings | {"general.game_name": "", **overrides})
 
 
@@ -59,6 +63,11 @@ def _only(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 def _general(chosen: Mapping[str, Any]) -> General:
     return load_config(Config(), _only(chosen, "general.")).general
+
+
+def _is_picture(part: Part) -> bool:
+    """With no bounds there is no black or white, and reading it as one would clip it."""
+    return part.size > SMALL and part.bounded
 
 
 def _vector_size(env_id: str, found: Survey) -> int:
@@ -87,6 +96,11 @@ def _try(general: General, found: Survey) -> None:
                 f"{general.game_name} has turns or illegal actions, which a world model does not "
                 "know of. `wm train-alphazero`, `wm train-muzero` and `wm train-c51` do."
             )
+    if not np.isfinite(task.action_space.bounds).all():
+        log.warning(
+            "Actions with no bounds are explored at a size of about 1. If useful ones are far "
+            "larger or smaller, give the action space its bounds."
+        )
     if len(task.state_shape) == 1:
         log.info(f"{general.game_name}: {task.state_shape[0]} numbers, {task.action_space}")
         for part in found.parts:

@@ -63,7 +63,7 @@ def _search(
     model = checkpoints.memory_from(memory)
     controller = checkpoints.controller_from(first, model, model.codec)
     rng = seeding.generator(run.seed, "starts", run.round)
-    starts = replay_some(model, history, config.rnn_training.recent, rng).starts
+    starts = replay_some(model, history, config.ac_training.recency, rng).starts
     starts = starts.take(rng.permutation(len(starts.z))[: settings.starts])
     critic = None
     if config.ac_training.critic:

@@ -15,7 +15,6 @@ from worldmodels.agents.players import check_agent_fits
 from worldmodels.envs import making
 from worldmodels.episode import Episode
 from worldmodels.progress import log
-from worldmodels.replay.history import has_signal
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.lookup import find_player
 from worldmodels.store import weights
@@ -33,13 +32,11 @@ LONGEST_SHARE = 0.05
 def record_steps(run: RunFolder) -> Path:
     settle(run.rollouts)
     held = 0
-    signal = False
     if run.rollouts.exists():
         with Recording(run.rollouts) as file:
             held = file.transitions
-            signal = has_signal(file.rewards(0, held), file.columns["ending"])
     with opened_recording(run) as writer:
-        job = plan_steps(run, writer, run.round + run.evolved, held, signal=signal)
+        job = plan_steps(run, writer, run.round + run.evolved, held)
         # Local workers may still be starting, and this is one job.
         workers = run.compute.workers if run.compute.workers.remote else Workers(1)
         (episodes,) = workers.map(_play, Shared("", dict), [job])
@@ -63,13 +60,11 @@ def opened_recording(run: RunFolder) -> Iterator[EpisodeWriter]:
         yield writer
 
 
-def plan_steps(
-    run: RunFolder, writer: EpisodeWriter, round_: int, held: int, *, signal: bool
-) -> PlaySteps:
-    """`held` decisions are recorded. Until they show a `signal`, the explorer goes on playing."""
+def plan_steps(run: RunFolder, writer: EpisodeWriter, round_: int, held: int) -> PlaySteps:
+    """`held` decisions are recorded already."""
     config = run.config
     general = run.env
-    player = weights.load_if_present(run.player_file(round_), "agent") if signal else None
+    player = weights.load_if_present(run.player_file(round_), "agent")
     explorer = player or find_player(general.generating_agent)
     if player is None and not isinstance(explorer, str):
         check_agent_fits(explorer, task_of(general))
@@ -83,6 +78,7 @@ def plan_steps(
         step_limit=longest,
         registration=making.registration(general.game_name),
         hashed_options=writer.hashed_options,
+        scratch=None if run.compute.workers.remote else writer.scratch,
     )
     seeds = partial(_seed, run.seed, writer.ever_added)
     most = max(budget, target) - held if budget else np.iinfo(int).max

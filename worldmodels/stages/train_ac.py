@@ -49,7 +49,8 @@ def save_control(run: RunFolder, history: History, state: Weights) -> None:
     controller = Weights("controller", average_in(state, "controller"), meta, str(run.controller))
     weights.save(run.control_state, state)
     weights.save(run.controller, controller)
-    agent = checkpoints.bundle(run.load("vae"), run.load("memory"), controller)
-    weights.save(run.player_file(run.round + 2), agent)
+    if history.has_signal():  # until then C knows nothing, and the explorer goes on playing
+        agent = checkpoints.bundle(run.load("vae"), run.load("memory"), controller)
+        weights.save(run.player_file(run.round + 2), agent)
     row = {"round": run.round, **state.meta["figures"]}
     run.logs.add("actor_critic", [row], key=["round"])

@@ -78,6 +78,8 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             meta = {"model": sizes, "round": run.round, "config": settings.model_dump(mode="json")}
             weights.save(run.vae, saved or Weights("vae", checkpoints.arrays_of(model), meta))
             return run.vae
+        if saved is None and not at_round(settings.epochs, run.round):
+            log.warning("V stays untrained, since vae_training.epochs is 0.")
         pictures = Reconstructions(next(held_out.epoch(0)), run.file(settings.logs_dir) / "vae")
         spec = TrainingSpec(
             kind="vae",

@@ -52,6 +52,7 @@ class StoreTransitions:
         """Episodes saved, earlier ones included."""
         return len(self._writer)
 
+    @checked
     def on_episode_start(self, seed: int | None = None) -> None:
         """Optional: notes the seed, and saves an unfinished episode as cut short."""
         self._end()
@@ -67,11 +68,17 @@ class StoreTransitions:
         truncated: bool = False,
     ) -> None:
         """`state` was seen, `action` was taken, and the rest followed."""
-        state = np.array(state, ndmin=1)
-        action = np.array(action).reshape(-1)
-        final = None if next_state is None else np.array(next_state, ndmin=1)
+        try:
+            state = np.array(state, ndmin=1)
+            action = np.array(action).reshape(-1)
+            reward = float(reward)
+            final = None if next_state is None else np.array(next_state, ndmin=1)
+        except (TypeError, ValueError) as error:
+            raise WorldModelsError(
+                f"on_step() takes arrays, and a number as reward: {error}"
+            ) from error
         # Checked now, so that one bad step cannot take its episode with it.
-        step = Episode(state[None], action[None], np.array([float(reward)]), final_state=final)
+        step = Episode(state[None], action[None], np.array([reward]), final_state=final)
         name = f"Episode {len(self)} for {self._writer.path}"
         refuse_non_finite(step, name, first_step=len(self._rewards))
         if len(self._rewards) == layout.MAX_EPISODE_STEPS:
@@ -91,7 +98,7 @@ class StoreTransitions:
             self._actions = Spool(action)
         self._states.append(state)
         self._actions.append(action)
-        self._rewards.append(float(reward))
+        self._rewards.append(reward)
         self._final = final
         self._ending = Ending.of(terminated, truncated) or Ending.CUT_SHORT
         if terminated or truncated:

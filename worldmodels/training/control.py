@@ -88,7 +88,7 @@ class ControlRound:
         rows = []
         for update in range(at_round(settings.updates, self.round)):
             if update % UPDATES_FOR_WINDOWS == 0:
-                real = replay_some(memory, history, config.rnn_training.recent, rng)
+                real = replay_some(memory, history, settings.recency, rng)
                 learner = ActorCritic(
                     settings, memory, sampling, controller, critic, real, caution, tuned
                 )
@@ -109,7 +109,12 @@ class ControlRound:
 
 
 def replay_some(
-    memory: Memory, history: History, recent: float, rng: np.random.Generator
+    memory: Memory, history: History, recency: float, rng: np.random.Generator
 ) -> Replayed:
-    places = history.draw(WINDOWS, WINDOW_STEPS, recent, rng)
+    """A step that lies the share x of the way through the history has a chance of x^recency.
+
+    Where the first agents blundered, values are far from those that the newest meets. A critic that
+    had to fit them all would be too coarse to tell one good action from another.
+    """
+    places = history.places(rng.power(1 + recency, WINDOWS), WINDOW_STEPS)
     return replayed(memory, history.windows(places, WINDOW_STEPS, history.states(memory, places)))

@@ -20,6 +20,7 @@ from worldmodels.workers.threads import torch_threads
 
 KIND = "carried memory"
 FOLLOW = 0.02
+RECENT_SHARE = 0.15
 BATCHES_FOR_STATES = 320  # after so many, the states that windows begin from are too stale
 
 
@@ -38,7 +39,7 @@ class MemoryRound:
             "latent_dim": history.z.shape[1],
             "action_space": history.task.action_space.model_dump(mode="json"),
         } | settings.sizes()
-        inputs = history.vae, history.steps
+        inputs = history.vae, history.steps, at_round(settings.epochs, self.round)
         job = seeding.fingerprint(inputs, settings.fingerprint_values(), self.seed, self.round)
         if self.state is not None and self.state.meta["job"] == job:
             return self.state
@@ -82,7 +83,9 @@ class MemoryRound:
         rng = seeding.generator(self.seed, "memory", self.round)
         for done in range(0, count, BATCHES_FOR_STATES):
             wanted = size * min(BATCHES_FOR_STATES, count - done)
-            places = history.draw(wanted, length, self.settings.recent, rng)
+            shares = rng.random(wanted)
+            recent = rng.random(wanted) < self.settings.recent
+            places = history.places(np.where(recent, 1 - RECENT_SHARE * shares, shares), length)
             states = history.states(memory, places)
             for first in range(0, wanted, size):
                 rows = slice(first, first + size)
