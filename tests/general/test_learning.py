@@ -46,7 +46,7 @@ def test_it_stops_at_the_registered_threshold_unless_given_steps(monkeypatch):
     assert (later["run_dir"], later["env_steps"], later["stopped_early"]) == (folder, steps, False)
 
 
-@pytest.mark.parametrize(("caution", "low", "high"), [(1.0, 0.2, 0.8), (0.0, 0.9, 1.0)])
+@pytest.mark.parametrize(("caution", "low", "high"), [(1.0, 0.1, 0.4), (0.0, 0.6, 1.0)])
 def test_with_no_simulator_it_keeps_near_what_was_recorded(caution, low, high, tmp_path):
     env = Ledge()
     rng = np.random.default_rng(0)

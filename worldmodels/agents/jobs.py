@@ -21,6 +21,8 @@ from worldmodels.workers import Workers
 from worldmodels.workers.jobs import Shared
 from worldmodels.workers.threads import torch_threads
 
+GLANCE = 80  # decisions
+
 # Kept from job to job, because some simulators take seconds to start.
 _simulators: dict[tuple[str, bool, bool], list[Simulator]] = {}
 
@@ -81,6 +83,7 @@ class PlaySteps:
     wanted: int
     most: int  # the last episode is cut so as not to pass this
     round: int
+    in_glances: int = 0  # so many decisions come first, in episodes that are cut early
 
     def __call__(self) -> list[Episode]:
         player = _load(self.request.agent)
@@ -88,6 +91,8 @@ class PlaySteps:
         played = 0
         while played < self.wanted:
             limit = min(self.request.step_limit, self.most - played)
+            if played < self.in_glances:
+                limit = min(limit, GLANCE)
             job = replace(self.request, seeds=[self.seeds(len(episodes))], step_limit=limit)
             (episode,) = _play_batch(player, job)
             episodes.append(replace(episode, round=self.round))

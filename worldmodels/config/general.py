@@ -4,12 +4,13 @@ from typing import Any
 
 DEFAULT_STEPS = 100_000
 ROUNDS = 48
-FIRST_STEPS = 5000
+FIRST_STEPS = 7000
 ROUND_STEPS = (250, 2000)  # the least and the most
 # For each step that is played. Updates, not steps, are what takes the time.
 MEMORY_UPDATES = 0.13
 CONTROL_UPDATES = 0.14
 GENERATIONS = 0.008
+LEAST_WORK = 800  # a round of fewer steps still trains as if it had so many
 PIXEL_LATENTS = 32
 
 
@@ -19,6 +20,7 @@ def general_settings(
     """For a budget of `steps` to be `played`, or else as long a training on a recording.
     `vision_kind` is the user's choice of V, if there is one."""
     each = min(max(steps // ROUNDS, ROUND_STEPS[0]), ROUND_STEPS[1])
+    work = max(each, LEAST_WORK)
     vector = len(state_shape) == 1
     vision: dict[str, Any] = {"latent_space_dim": state_shape[0] if vector else PIXEL_LATENTS}
     if vector and vision_kind in (None, "numbers"):
@@ -34,19 +36,19 @@ def general_settings(
             "hidden_units": 32,
             "n_gaussians": 1,
             "carry_on": True,
-            "epochs": [max(round(600 / (MEMORY_UPDATES * each)), 1), 1],
-            "steps_per_epoch": round(MEMORY_UPDATES * each),
+            "epochs": [max(round(600 / (MEMORY_UPDATES * work)), 1), 1],
+            "steps_per_epoch": round(MEMORY_UPDATES * work),
             "sequence_len": 16,
             "learning_rate": 3e-3,
             "reward_weight": 1.0,
             "termination_weight": 5.0,
             "temperature": 1.44,
         },
-        "ac_training": {"updates": round(CONTROL_UPDATES * each)},
+        "ac_training": {"updates": round(CONTROL_UPDATES * work)},
         "es_training": {
             "kind": "mlp",
             "hidden_layers": [128, 128],
-            "epochs": round(GENERATIONS * each),
+            "epochs": round(GENERATIONS * work),
             "n_episodes": 32,
             "horizon": 32,
             "sigma": 0.06,

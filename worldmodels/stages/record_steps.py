@@ -27,6 +27,8 @@ FIRST_EPISODES = 3  # at least, so that V has some to hold out
 # An episode is cut at the longer of these, or a few would use up the whole budget.
 LONGEST_EPISODE = 2000
 LONGEST_SHARE = 0.05
+# Of round 1. Random play soon ends up on its back, and then shows nothing of how a task begins.
+GLANCES_SHARE = 0.4
 
 
 def record_steps(run: RunFolder) -> Path:
@@ -82,7 +84,8 @@ def plan_steps(run: RunFolder, writer: EpisodeWriter, round_: int, held: int) ->
     )
     seeds = partial(_seed, run.seed, writer.ever_added)
     most = max(budget, target) - held if budget else np.iinfo(int).max
-    return PlaySteps(request, seeds, target - held, most, round_)
+    in_glances = round(GLANCES_SHARE * target) - held if round_ == 1 else 0
+    return PlaySteps(request, seeds, target - held, most, round_, in_glances)
 
 
 def add_steps(
