@@ -4,6 +4,7 @@ import inspect
 import json
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -70,6 +71,20 @@ def test_files_and_buffers_refuse_a_wrong_kind_by_name(function, first):
         with pytest.raises(WorldModelsError, match=rf"\b{key} (must be|is) .*not <object"):
             function(**first | {key: object()})
     assert list(Path().iterdir()) == []
+
+
+def test_methods_and_the_dream_refuse_a_wrong_kind():
+    model = worldmodels.load_model("takecover")
+    with worldmodels.StoreTransitions("a.h5") as store:
+        for call in (
+            lambda: store.on_step(0, 0, None),
+            lambda: store.on_episode_start([1]),
+            lambda: model.observe(np.zeros((1, 1, 64, 64, 3), "u1"), None),
+            lambda: model.decode({"z": [0]}),
+            lambda: gym.make("worldmodels/Dream-v0", horizon="5"),
+        ):
+            with pytest.raises(WorldModelsError):
+                call()
 
 
 def test_a_mask_is_not_taken_for_episode_numbers():

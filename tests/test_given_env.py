@@ -93,6 +93,25 @@ def test_an_instance_draws_and_keeps_its_step_limit():
     assert Path("data/runs/custom/run.json").exists()
 
 
+def test_its_keywords_are_in_its_score_and_keep_its_episodes_apart():
+    config = {"general.state_shape": [3], "general.max_episode_steps": 3}
+    moon, earth = gym.make("Pendulum-v1", g=1.6), gym.make("Pendulum-v1")
+    options = {"episodes": 1, "agent": "random"} | QUICK
+    score = worldmodels.evaluate(config, env=moon, **options)
+    assert score["env_kwargs"] == {"g": 1.6} and score["env_id"].endswith("/Pendulum-v1")
+    worldmodels.record(config, output="both.h5", env=moon, **options)
+    with pytest.raises(WorldModelsError, match="given/Pendulum-v1"):
+        worldmodels.record(config, output="both.h5", env=earth, **options)
+
+
+def test_a_given_game_is_seen_as_the_named_one_is():
+    config = {"general.max_episode_steps": 3, "general.fast": False}
+    options = {"episodes": 1} | QUICK
+    named = worldmodels.record(config, output="named.h5", **options)
+    given = worldmodels.record(config, output="given.h5", env=gym.make("CarRacing-v3"), **options)
+    np.testing.assert_array_equal(contents(given)["states"], contents(named)["states"])
+
+
 def test_a_factory_gets_the_configs_keywords():
     config = toy(general={"env_kwargs": {"steps": 30}})
     path = worldmodels.record(config, env=lambda steps: Counting(steps), episodes=1, **QUICK)

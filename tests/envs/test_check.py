@@ -75,5 +75,14 @@ def test_an_agent_with_no_stored_shape_is_checked_by_its_description(name, shape
     described = agent.meta["controller"]["task"] | {"observation_shape": None}
     check = Preprocessor(Task.model_validate(described)).check
     check(np.zeros(shape, np.uint8))
-    with pytest.raises(WorldModelsError, match=r"not \(64, 64, 3\)"):
-        check(np.zeros((64, 64, 3), np.uint8))
+    with pytest.raises(WorldModelsError, match=r"not \(48, 64, 3\)"):
+        check(np.zeros((48, 64, 3), np.uint8))
+
+
+def test_states_that_their_recorder_prepared_pass_whatever_the_space_says():
+    described = task_of(General(game_name="CartPole-v1", state_shape=[4])).model_dump()
+    described |= {"observation_shape": None, "state_shape": [2]}
+    check = Preprocessor(Task.model_validate(described)).check
+    check(np.zeros(2))
+    with pytest.raises(WorldModelsError, match="must have the shape"):
+        check(np.zeros(3))

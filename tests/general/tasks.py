@@ -88,3 +88,16 @@ class Masked(Harvest):
 
     def reset(self, *, seed=None, options=None):
         return {"action_mask": np.int8([1, 0, 1])}, {}
+
+
+class Endless(Ledge):
+    def step(self, action):
+        return *super().step(action)[:3], False, {}
+
+
+class Table(Ledge):
+    observation_space = spaces.Box(-np.inf, np.inf, (30, 20))
+    action_space = spaces.Box(0, np.inf, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.full((30, 20), 50, "f"), {}

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import distributions
 
+from worldmodels.dreams.caution import Caution
 from worldmodels.dreams.dream import Trajectory
 from worldmodels.dreams.returns import Objective, lambda_returns, returns
 from worldmodels.episode import Ending, Episode
@@ -180,3 +181,30 @@ def test_a_window_begins_from_the_state_that_watching_its_segment_gives(monkeypa
         z = torch.tensor(episodes[number].states[None, seen, 0]).float()
         actions = torch.tensor(episodes[number].actions[None, seen]).float()
         torch.testing.assert_close(state, watch(model, z, actions)[0, -1])
+
+
+def test_a_clocks_change_is_measured_from_zero_and_never_across_episodes():
+    episodes = []
+    for size in 5, 9:
+        z = np.stack([2.0 * np.arange(size + 1), (-1.0) ** np.arange(size + 1)], -1)
+        latents = np.stack([z, z], 1)
+        steps = np.zeros((size, 1)), np.zeros(size)
+        episodes.append(Episode(latents[:-1], *steps, Ending.TRUNCATED, latents[-1]))
+    history = History.of(Task(env_id="", action_space=BOX, state_shape=(2,)), "", episodes)
+    units = history.units(CPU)
+    np.testing.assert_allclose(units.change_std, [2, 2], rtol=1e-6)
+    np.testing.assert_allclose(units.z_std, history.z.std(0), rtol=1e-6)
+
+
+def test_an_action_with_no_bounds_is_not_drawn_towards_zero():
+    space = ActionSpace.of(spaces.Box(np.float32([-1, -np.inf]), np.float32([1, np.inf])))
+    outputs = torch.full((2,), 2.0, requires_grad=True)
+    exploration_for(ActionCodec(space)).entropy(outputs, torch.zeros(2), torch.zeros(2)).backward()
+    assert outputs.grad[0] < 0 and outputs.grad[1] == 0
+
+
+def test_caution_has_a_price_where_every_step_pays_the_same():
+    steps = torch.linspace(0, 1, 100)[:, None]
+    caution = Caution(steps, torch.arange(100) % 2 == 1, torch.ones(100), 1.0)
+    inside, outside = caution.cost(torch.tensor([[0.5], [2.0]]))
+    assert inside == 0 and outside > 1

@@ -13,8 +13,10 @@ import worldmodels
 from tests.general.tasks import BRIEF, Harvest, named
 from tests.toy import FIXTURES, QUICK, same_contents, wm
 from worldmodels import WorldModelsError
+from worldmodels.replay.history import History
 from worldmodels.runs.starting import config_for_env
 from worldmodels.store import atomic, metrics
+from worldmodels.store.recording import Recording
 
 HARVEST = named("Harvest")
 FILES = [f"{name}.safetensors" for name in ("vae", "memory", "controller", "agent")]
@@ -158,6 +160,35 @@ def test_it_takes_pixels_too_and_trains_v_again_when_asked():
     more |= {"vae_training.epochs": [1, 0, 1, 0], "vae_training.pictures": False}
     assert run("run", env="tests.toy_envs:Square", more=more)["env_steps"] == 600
     assert [row["round"] for row in metrics.read_rows(Path("run/logs/vae.csv"))] == ["1", "3"]
+
+
+def test_a_table_with_no_bounds_is_numbers_and_such_actions_get_a_warning(caplog):
+    assert config_for_env(named("Table"), {}, None).general.state_shape == (600,)
+    assert "Actions with no bounds" in caplog.text
+
+
+def test_another_kind_of_v_is_trained():
+    run("run", 200, more={"vae_training.kind": "dense", "vae_training.steps_per_epoch": 1})
+    assert len(metrics.read_rows(Path("run/logs/vae.csv"))) == 4
+
+
+def test_a_first_round_begins_with_short_episodes_and_an_unjudged_agent_is_named(caplog):
+    run("run", 600, named("Endless"), {"recording.steps": [400, 200], "run.eval_episodes": 0})
+    with Recording("run/rollouts.h5") as file:
+        assert [len(file.episode(n)) for n in range(len(file))] == [80, 80, 133, 133, 174]
+    assert "outlived the 120 decisions left for validation" in caplog.text
+
+
+def test_a_budget_that_rises_by_less_than_a_round_says_so(caplog):
+    run("run", 240)
+    assert run("run", 280)["env_steps"] == 240
+    assert "raise --steps by a round's 100" in caplog.text
+
+
+def test_a_validation_that_reaches_the_goal_lets_the_next_one_stop_the_run(monkeypatch):
+    monkeypatch.setattr(History, "recent_return", lambda _: -1000.0)  # as if noise were costly
+    more = BRIEF | {"run.steps": 3000, "run.stop_at": -1.0, "es_training.epochs": 0}
+    assert worldmodels.run(HARVEST, "run", overrides=more, **QUICK)["stopped_early"]
 
 
 def test_a_run_that_never_met_a_reward_says_so(caplog):

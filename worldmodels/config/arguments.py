@@ -51,7 +51,7 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
     signature = inspect.signature(function)
     if any(each.kind == each.VAR_POSITIONAL for each in signature.parameters.values()):
         raise TypeError("*args have no names to be checked by")
-    title = function.__qualname__.removesuffix(".__init__")
+    title = function.__qualname__.removesuffix(".__init__").lstrip("_")
 
     @cache
     def parameters() -> dict[str, "_Parameter"]:

@@ -44,10 +44,12 @@ def registered(env: Environment, kwargs: Mapping[str, Any], *, sent: bool) -> It
                 "env gives the same environment each time, but several are played at once. "
                 "Make a new one inside it."
             )
-        made_with = _keywords_of(first, own)
-        name = _name_of(first, made_with)
-        limit = first.spec.max_episode_steps if first.spec else None
-        threshold = first.spec.reward_threshold if first.spec else None
+        # A copy that is rebuilt from its constructor's arguments has lost its spec.
+        sample = env if isinstance(env, gym.Env) else first
+        made_with = _keywords_of(sample, own)
+        name = _name_of(sample, made_with)
+        limit = sample.spec.max_episode_steps if sample.spec else None
+        threshold = sample.spec.reward_threshold if sample.spec else None
     maker = replace(maker, made_with=made_with)
     gym.register(
         name, maker, reward_threshold=threshold, max_episode_steps=limit, disable_env_checker=True
