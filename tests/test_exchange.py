@@ -197,7 +197,7 @@ def test_keras_models_match_torch(tmp_path, shape, decoder):
     mean, log_var = vae.encode(states)
     ours = encoder.predict_on_batch(states.numpy() / (255 if vae.pixels else 1))
     np.testing.assert_allclose(ours, [mean, log_var], atol=1e-4, rtol=0)
-    expected = vae._decode(mean) if vae.pixels else vae.decode(mean)
+    expected = vae.paint(mean) if vae.pixels else vae.decode(mean)
     if vae.pixels:
         frames = from_patches(expected, shape) if patches else expected.permute(0, 2, 3, 1)
         expected = (frames + 0.5).clamp(0, 1)

@@ -112,7 +112,7 @@ def test_an_own_controller_is_evolved(finished, components):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        ("mlp", "Choose from linear"),
+        ("deep", "Choose from linear, mlp"),
         ("__main__:Layered", "a file of its own"),
         ("nowhere:Layered", "No module named 'nowhere'"),
         ("os:mkdir", r"must be a subclass of worldmodels\.Controller"),

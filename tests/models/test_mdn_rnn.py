@@ -71,7 +71,7 @@ def test_padding_adds_nothing():
     model, batch = make()
     steps = torch.arange(T).expand(B, T)
     padded = batch._replace(mask=steps < 4, next_mask=steps < 3)
-    short = Batch(batch.z[:, :5], *(column[:, :4] for column in padded[1:-1]))
+    short = Batch(batch.z[:, :5], *(column[:, :4] for column in padded[1:6]))
     padded.z[:, 4:] = 50
     padded.rewards[:, 4:] = 1e3
     expected = memory_losses(model, short._replace(z=short.z.clamp(max=9)))

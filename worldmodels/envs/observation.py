@@ -45,7 +45,7 @@ class Preprocessor:
         task = self._task
         expected = task.observation_shape
         # `StoreTransitions` stores states as its caller prepared them, whatever the space says.
-        prepared = expected is None and not task.crop_range
+        prepared = expected is None and not (task.crop_range or self._clean)
         if task.views:
             expected = {view.name: view.shape for view in task.views}
         elif expected is None:

@@ -61,9 +61,10 @@ def _steps_played(run: RunFolder) -> dict[str, Any]:
     played = {name: int(np.nan_to_num(x).max(initial=0)) for name, x in counts.items()}
     config = run.config
     unplayed = (config.run.steps - played["env_steps"]) // config.general.action_repeat
-    if unplayed > 0 and not (run.stopped_early or config.run.rounds):
+    sizes = config.recording.steps
+    if sizes and unplayed > 0 and not (run.stopped_early or config.run.rounds):
         log.warning(
             f"The run ends with round {run.round}, at {played['env_steps']:,} steps. To play "
-            f"on, raise --steps by a round's {run.config.recording.steps[-1]:,} or more."
+            f"on, raise --steps by a round's {sizes[-1]:,} or more."
         )
     return played | {"stopped_early": run.stopped_early}

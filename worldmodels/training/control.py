@@ -62,7 +62,7 @@ class ControlRound:
         # Only the weights are frozen: gradients pass through M to the actions.
         memory.requires_grad_(False)
         sizes = checkpoints.controller_sizes(memory, memory.codec)
-        critic_sizes = settings.sizes() | {"n_features": sizes["n_features"]}
+        critic_sizes: dict[str, Any] = settings.sizes() | {"n_features": sizes["n_features"]}
         new = kinds.new_controller(sizes | config.es_training.sizes())
         controller = Trainee(
             "controller", new, settings.learning_rate, CONTROLLER_FOLLOW, self.device

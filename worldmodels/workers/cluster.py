@@ -32,7 +32,8 @@ class _Delivery(distributed.WorkerPlugin):
 
 class ClusterPool:
     def __init__(self, address: str) -> None:
-        self._address, self._key = address, ""
+        self._address = address
+        self._key: str | None = None
         if not address.strip():
             raise WorldModelsError("--cluster needs an address, such as tcp://10.0.0.1:8786.")
         # Whatever goes wrong reaches the user as our own error.
@@ -106,7 +107,7 @@ class ClusterPool:
             ) from error
 
     def close(self) -> None:
-        if self._key and self._client.status == "running":
+        if self._key is not None and self._client.status == "running":
             with suppress(Exception):
                 self._client.unregister_worker_plugin(self._name)
         with suppress(OSError):

@@ -39,7 +39,7 @@ class LocalPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._executor: Any = None
-        self._key = ""
+        self._key: str | None = None
         self._sent = 0
         # Written only by a watchdog, as it kills a worker whose environment hangs.
         self._reason = Path(gettempdir(), f"worldmodels-hang-{uuid4().hex}")
@@ -90,7 +90,7 @@ class LocalPool:
             if feeder is not None:
                 feeder.join(1)
             self._executor = None
-            self._key = ""
+            self._key = None
             self._reason.unlink(missing_ok=True)
 
 
