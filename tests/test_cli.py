@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import worldmodels
-from tests.toy import FIXTURES, TOY, wm
+from tests.toy import FIXTURES, TOY, printed_by, wm
 
 
 def test_help_loads_nothing_heavy():
@@ -33,7 +33,7 @@ def test_the_stages_by_hand_print_only_their_result():
         assert result.stdout == f"run/{file}\n", result.stderr
         assert all(line.startswith("Warning") for line in result.stderr.splitlines())
     score = json.loads(
-        wm("eval", "-d", "run", "-n", 3, "--seed", 7, "--json", "--workers", 1).stdout
+        printed_by("eval", "-d", "run", "-n", 3, "--seed", 7, "--json", "--workers", 1)
     )
     assert (score["episodes"], score["seeds"]) == (3, [7, 8, 9])
     assert score["mean"] == pytest.approx(sum(score["returns"]) / 3)

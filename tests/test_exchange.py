@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import worldmodels
-from tests.toy import FIXTURES, QUICK, contents, toy, wm
+from tests.toy import FIXTURES, QUICK, contents, printed_by, toy, wm
 from tests.toy_envs import Counting, Shapes
 from worldmodels import WorldModelsError
 from worldmodels.models import checkpoints, kinds
@@ -248,8 +248,7 @@ def test_the_classic_config_and_commands_run_through_all_five_stages():
         ["train_mem", "z.h5", "--vae-path", vae],
         ["train_ctrl", "--vae-path", vae, "--mdn-path", memory],
     ]:
-        result = wm(*command, *short)
-        assert result.returncode == 0, result.stderr
+        printed_by(*command, *short)
 
     found = json.loads(wm("info", "a.h5", "--json").stdout)
     assert (found["env_id"], found["episodes"], found["chunk_size"]) == ("Boxing-v0", 24, 16)

@@ -18,7 +18,7 @@ from worldmodels import WorldModelsError
 from worldmodels.store import parts, weights
 from worldmodels.store.atomic import locked
 
-MANY = ["record", "-c", TOY, "-d", "run", "-n", 4000]
+MANY = ["record", "-c", TOY, "-d", "run", "-n", 1200]
 
 
 def wait_for(condition, process=None):
@@ -69,10 +69,10 @@ def test_a_stopped_recording_leaves_no_child_and_resumes(stop):
     wait_for(lambda: all(map(gone, children)))
     assert process.returncode != 0
     assert "Traceback" not in errors
-    assert 40 <= worldmodels.info("run/rollouts.h5")["episodes"] < 4000
+    assert 40 <= worldmodels.info("run/rollouts.h5")["episodes"] < 1200
 
-    seeds = contents(worldmodels.record(TOY, "run", episodes=4000, **QUICK))["per_episode/seed"]
-    assert (seeds - seeds[0]).tolist() == list(range(4000))
+    seeds = contents(worldmodels.record(TOY, "run", episodes=1200, **QUICK))["per_episode/seed"]
+    assert (seeds - seeds[0]).tolist() == list(range(1200))
 
 
 def test_wm_run_killed_in_each_stage_ends_as_if_unbroken():

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import worldmodels
-from tests.toy import FIXTURES, QUICK, TOY, toy, wm
+from tests.toy import FIXTURES, QUICK, TOY, printed_by, toy, wm
 from tests.toy_envs import Counting
 from worldmodels import WorldModelsError
 from worldmodels.store import metrics, weights
@@ -201,7 +201,7 @@ def test_tiny_drives_and_a_moved_agent_repeats_its_score(tmp_path):
     for recording in moved.glob("*.h5"):
         recording.unlink()
     logged = json.loads((moved / "evaluation.json").read_text())
-    assert json.loads(wm("eval", "-d", moved, "-n", 2, "--json").stdout) == logged
+    assert json.loads(printed_by("eval", "-d", moved, "-n", 2, "--json", "--workers", 1)) == logged
     env = gym.make("CarRacing-v3", max_episode_steps=logged["max_episode_steps"])
     assert play(worldmodels.load_agent(moved), env, 1) == pytest.approx(logged["returns"][1])
     assert Image.open(moved / "agent.gif").n_frames > 30

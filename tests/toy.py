@@ -7,8 +7,9 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from click.testing import CliRunner
 
-from worldmodels import load_config
+from worldmodels import cli, load_config
 from worldmodels.episode import Ending, Episode
 from worldmodels.store.writer import EpisodeWriter
 
@@ -40,6 +41,13 @@ def wm(*arguments, **options):
     process = start(*arguments, **options)
     out, err = process.communicate(timeout=240)
     return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+
+def printed_by(*arguments):
+    """The output of a command that must succeed. It runs here, where torch is loaded."""
+    result = CliRunner().invoke(cli.wm, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
 
 
 def contents(path):

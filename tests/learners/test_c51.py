@@ -8,7 +8,7 @@ import pytest
 
 import worldmodels
 from tests.learners.small import same_learner, shrunk
-from tests.toy import FIXTURES, QUICK, ROOT, contents, toy, wm
+from tests.toy import FIXTURES, QUICK, ROOT, contents, printed_by, toy
 from tests.toy_envs import Cue
 from worldmodels import WorldModelsError
 from worldmodels.agents.jobs import task_of
@@ -203,8 +203,8 @@ def test_a_stored_run_carries_on_from_the_command_line():
         observation, _, *ends, _ = env.step(agent.act(observation))
         steps += 1
     assert steps == logged["returns"][0]
-    result = wm("train-c51", "-d", "run", "--set", "learning.frames=700", "--workers", 1)
-    assert result.stdout == "run/agent.safetensors\n", result.stderr
+    printed = printed_by("train-c51", "-d", "run", "--set", "learning.frames=700", "--workers", 1)
+    assert printed == "run/agent.safetensors\n"
     assert worldmodels.info("run/rollouts.h5")["transitions"] >= 700
 
 

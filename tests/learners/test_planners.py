@@ -11,7 +11,7 @@ import torch
 
 import worldmodels
 from tests.learners.small import same_learner, shrunk
-from tests.toy import FIXTURES, QUICK, toy, wm
+from tests.toy import FIXTURES, QUICK, printed_by, toy
 from worldmodels import WorldModelsError
 from worldmodels.agents.jobs import task_of
 from worldmodels.agents.players import load_player
@@ -309,8 +309,8 @@ def test_reanalysis_sees_what_the_actor_saw():
 def test_reanalysing_a_stored_run_from_the_command_line_and_carrying_on():
     shutil.copytree(FIXTURES / "v2" / "muzero", "run")
     before = episodes_of("run/rollouts.h5")
-    result = wm("reanalyse", "run/rollouts.h5", "-n", 5, "--workers", 1)
-    assert result.stdout == "run/rollouts.h5\n", result.stderr
+    printed = printed_by("reanalyse", "run/rollouts.h5", "-n", 5, "--workers", 1)
+    assert printed == "run/rollouts.h5\n"
     after, version = (
         episodes_of("run/rollouts.h5"),
         int(read_rows(Path("run/logs/learning.csv"))[-1]["batches"]),

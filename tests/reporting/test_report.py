@@ -10,7 +10,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import worldmodels
-from tests.toy import FIXTURES, QUICK, toy, wm, write_numbered
+from tests.toy import FIXTURES, QUICK, printed_by, toy, write_numbered
 from worldmodels import WorldModelsError, load_config
 from worldmodels.models.mdn_rnn import MdnLstm
 from worldmodels.plots.learning_curve import learning_curve
@@ -59,7 +59,7 @@ def test_it_shows_what_an_unfinished_run_has(tmp_path):
         worldmodels.report(toy(), "run", **QUICK)
     worldmodels.record(toy(), "run", **QUICK)
     worldmodels.train_vae(None, "run", **QUICK)
-    assert wm("report", "a.html", "-d", "run").stdout == "a.html\n"
+    assert printed_by("report", "a.html", "-d", "run") == "a.html\n"
     page = Parsed(tmp_path / "a.html")
     assert "Run `wm train-mem` first" in page.text and "Reconstructions" in page.images
     with pytest.raises(WorldModelsError, match="no effect on a report"):

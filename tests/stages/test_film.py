@@ -5,7 +5,7 @@ import torch
 from PIL import Image, ImageSequence
 
 import worldmodels
-from tests.toy import QUICK, toy, wm
+from tests.toy import QUICK, printed_by, toy, wm
 from worldmodels import WorldModelsError
 from worldmodels.dreams.dream import Sampling
 from worldmodels.models.mdn_rnn import MdnLstm
@@ -59,7 +59,7 @@ def test_a_video_shows_the_first_episode_and_changes_no_score(finished):
     plain = worldmodels.evaluate(None, finished, episodes=2, **QUICK)
     assert worldmodels.evaluate(None, finished, episodes=2, video="a.gif", **QUICK) == plain
     np.testing.assert_allclose(frames_of("a.gif")[:, 9, 9, 0], 8 * np.r_[:12])
-    assert wm("eval", "-d", finished, "-n", 1, "--video", "--workers", 1).returncode == 0
+    printed_by("eval", "-d", finished, "-n", 1, "--video", "--workers", 1)
     assert len(frames_of("agent.mp4")) == 12
 
 
