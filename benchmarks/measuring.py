@@ -82,9 +82,9 @@ def hardware() -> str:
 
 
 def report(name: str, rows: list[dict[str, object]]) -> None:
-    """Print the rows, and write them to results/NAME.csv."""
+    """Print the rows, and write them to results/NAME.csv. An old row keeps its hardware."""
     names = [*{name: None for row in rows for name in row if name != "hardware"}, "hardware"]
-    rows = [row | {"hardware": hardware()} for row in rows]
+    rows = [{"hardware": hardware()} | row for row in rows]
     RESULTS.mkdir(exist_ok=True)
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
         for stream in file, sys.stdout:

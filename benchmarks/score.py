@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from measuring import RESULTS, measure, report, untrained
+from measuring import RESULTS, hardware, measure, report, untrained
 
 from worldmodels.store.metrics import read_rows
 
@@ -53,7 +53,7 @@ def main() -> None:
 
     def note(agent: str, figures: dict[str, object]) -> None:
         rows = {row["agent"]: dict(row) for row in read_rows(RESULTS / f"{preset}.csv")}
-        rows.setdefault(agent, {"agent": agent}).update(figures)
+        rows.setdefault(agent, {"agent": agent}).update(figures, hardware=hardware())
         report(preset, [rows[name] for name in sorted(rows)])
 
     for seed in options.seeds:
