@@ -38,7 +38,7 @@ def measure(*arguments: object) -> Measured:
         with contextlib.suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
             peak = max(peak, sum(member.memory_info().rss for member in family))
-        time.sleep(0.1)
+        time.sleep(0.25)
     if process.returncode:
         sys.exit(f"failed: wm {' '.join(map(str, arguments))}")
     return Measured(time.perf_counter() - began, peak / 1e6, process.stdout.read())

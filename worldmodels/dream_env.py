@@ -12,10 +12,12 @@ from worldmodels.agents.jobs import close_simulators
 from worldmodels.config.arguments import checked
 from worldmodels.dreams.model import checked_starts
 from worldmodels.errors import WorldModelsError
-from worldmodels.plots.canvas import as_pictures
+from worldmodels.models.multi_view import MultiView
+from worldmodels.plots.states import as_pictures
 from worldmodels.runs.lookup import find_run
 from worldmodels.runs.trained import TrainedRun
 from worldmodels.task import ActionSpace
+from worldmodels.views import unpack
 
 OBSERVATIONS = ("latent", "latent+memory", "pixels")
 
@@ -51,18 +53,16 @@ class _Dreaming:
         self.render_mode = render_mode
         self._observation = observation
         self.action_space = _gym_space(model.memory.codec.space)
-        (example,) = self.reset(1, np.random.default_rng(0), None)
-        most = np.finfo(np.float32).max
-        low, high = (0, 255) if example.dtype == np.uint8 else (-most, most)
-        self.observation_space = gym.spaces.Box(low, high, example.shape, example.dtype)
+        self.observation_space = _space_of(_first(self.reset(1, np.random.default_rng(0), None)))
 
-    def observe(self) -> np.ndarray:
+    def observe(self) -> Any:
         if self._observation == "pixels":
-            return self.model.decode(self.episodes.now.z)
+            states, vae = self.model.decode(self.episodes.now.z), self.model.vae
+            return unpack(vae.readings, states) if isinstance(vae, MultiView) else states
         seen = self.episodes.now.z if self._observation == "latent" else self.episodes.features()
         return seen.numpy().copy()
 
-    def reset(self, count: int, rng: np.random.Generator, options: Any) -> np.ndarray:
+    def reset(self, count: int, rng: np.random.Generator, options: Any) -> Any:
         if not isinstance(options, Mapping | None) or set(options or ()) - {"state"}:
             raise WorldModelsError(f'The only reset option is "state", but got {options!r:.80}.')
         given = checked_starts(self.model.memory, options["state"], count) if options else None
@@ -86,17 +86,17 @@ class DreamEnv(gym.Env):
         self.observation_space, self.action_space = dream.observation_space, dream.action_space
         self._steps = 0
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        (observation,) = self._dream.reset(1, self.np_random, options)
+        observation = _first(self._dream.reset(1, self.np_random, options))
         self._steps = 0
         return observation, {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         (reward,), (ended,) = self._dream.episodes.step(action)
         self._steps += 1
         out_of_time = self._steps >= self._dream.horizon
-        return self._dream.observe()[0], float(reward), bool(ended), out_of_time, {}
+        return _first(self._dream.observe()), float(reward), bool(ended), out_of_time, {}
 
     def render(self) -> Any:
         pictures = self._dream.pictures()
@@ -122,7 +122,7 @@ class DreamVectorEnv(gym.vector.VectorEnv):
         self._steps: np.ndarray | None = None
         self._over = np.zeros(num_envs, bool)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
         if isinstance(seed, list | tuple):  # the batch has one generator
             seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
         super().reset(seed=seed)
@@ -130,7 +130,7 @@ class DreamVectorEnv(gym.vector.VectorEnv):
         self._steps, self._over = np.zeros(self.num_envs, int), np.zeros(self.num_envs, bool)
         return observations, {}
 
-    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict]:
         if self._steps is None:
             raise gym.error.ResetNeeded("Call reset before step.")
         rewards, ended = self._dream.episodes.step(actions)
@@ -145,6 +145,18 @@ class DreamVectorEnv(gym.vector.VectorEnv):
     def render(self) -> Any:
         pictures = self._dream.pictures()
         return None if pictures is None else tuple(pictures)
+
+
+def _first(batch: Any) -> Any:
+    return {name: x[0, ...] for name, x in batch.items()} if isinstance(batch, dict) else batch[0]
+
+
+def _space_of(example: Any) -> gym.Space:
+    if isinstance(example, dict):
+        return gym.spaces.Dict({name: _space_of(part) for name, part in example.items()})
+    most = np.finfo(np.float32).max
+    low, high = (0, 255) if example.dtype == np.uint8 else (-most, most)
+    return gym.spaces.Box(low, high, example.shape, example.dtype)
 
 
 def _gym_space(space: ActionSpace) -> gym.Space:

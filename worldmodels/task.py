@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from worldmodels.errors import WorldModelsError
-from worldmodels.views import View
+from worldmodels.views import Reading, View, readings_in
 
 CHANNELS = (1, 3, 4)
 
@@ -165,7 +165,11 @@ class Task(BaseModel):
     observation_key: str = ""
     rendered: bool = False  # states come from `env.render()`
     pixel_range: tuple[float, float] | None = None  # black and white; None goes by dtype
-    views: tuple[View, ...] = ()  # if any, a state is these, packed
+    views: tuple[Reading | View, ...] = ()  # if any, a state is these, packed
+
+    @property
+    def readings(self) -> tuple[Reading, ...]:
+        return readings_in(self.views)
 
     def sees_like(self, other: "Task") -> bool:
         keys = "state_shape", "crop_range", "observation_key", "rendered", "views"

@@ -80,7 +80,7 @@ class Ledge(gym.Env):
 
 
 class Talking(Harvest):
-    observation_space = spaces.Dict(said=spaces.Text(5), seen=spaces.Box(0, 1, (2,)))
+    observation_space = spaces.Dict(said=spaces.Text(5))
 
 
 class Masked(Harvest):

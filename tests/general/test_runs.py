@@ -201,7 +201,7 @@ def test_a_run_that_never_met_a_reward_says_so(caplog):
 @pytest.mark.parametrize(
     ("env", "options", "message"),
     [
-        (named("Talking"), {}, r"Text\(.*not an array of numbers.*observation_key"),
+        (named("Talking"), {}, r"Text\(.*not an array of numbers.*Wrap"),
         (named("Masked"), {}, "illegal actions"),
         ("Nowhere-v0", {}, "Cannot make the environment 'Nowhere-v0'"),
         (HARVEST, {"observe": "pixels"}, "no rgb_array render mode"),

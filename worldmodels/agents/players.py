@@ -35,6 +35,9 @@ def check_agent_fits(agent: Weights, task: Task) -> Task:
     no_drawing = own.rendered and not task.rendered
     same_states = isinstance(player, Mind) or no_drawing or own.env_id != task.env_id
     keys = ["state_shape", "crop_range", "action_repeat"] if same_states else ["action_repeat"]
+    if isinstance(player, Mind) and own.readings != task.readings:
+        theirs, ours = ({x.name: str(x) for x in each.readings} for each in (own, task))
+        raise WorldModelsError(f"{agent.origin} was trained on the views {theirs}, not {ours}.")
     for key in keys:
         if getattr(own, key) != getattr(task, key):
             raise WorldModelsError(

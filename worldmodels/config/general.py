@@ -1,6 +1,9 @@
 """The general method's settings. They depend on spaces and on the budget, never on a name."""
 
+from collections.abc import Sequence
 from typing import Any
+
+from worldmodels.views import Reading
 
 DEFAULT_STEPS = 100_000
 ROUNDS = 48
@@ -11,25 +14,24 @@ MEMORY_UPDATES = 0.13
 CONTROL_UPDATES = 0.14
 GENERATIONS = 0.008
 LEAST_WORK = 800  # a round of fewer steps still trains as if it had so many
-PIXEL_LATENTS = 32
+LEARNED_LATENTS = 32  # for each view that V compresses
 
 
 def general_settings(
-    state_shape: tuple[int, ...], steps: int, vision_kind: str | None, *, played: bool
+    state_shape: tuple[int, ...],
+    readings: Sequence[Reading],
+    steps: int,
+    vision_kind: str | None,
+    *,
+    played: bool,
 ) -> dict[str, Any]:
     """For a budget of `steps` to be `played`, or else as long a training on a recording.
     `vision_kind` is the user's choice of V, if there is one."""
     each = min(max(steps // ROUNDS, ROUND_STEPS[0]), ROUND_STEPS[1])
     work = max(each, LEAST_WORK)
-    vector = len(state_shape) == 1
-    vision: dict[str, Any] = {"latent_space_dim": state_shape[0] if vector else PIXEL_LATENTS}
-    if vector and vision_kind in (None, "numbers"):
-        vision |= {"kind": "numbers", "epochs": 0}
-    else:
-        vision |= {"epochs": [4, 0], "steps_per_epoch": 400}
     sections: dict[str, dict[str, Any]] = {
         "general": {"state_shape": list(state_shape), "generating_agent": "varied"},
-        "vae_training": vision,
+        "vae_training": _vision(state_shape, readings, vision_kind),
         "rnn_training": {
             "kind": "change_lstm",
             "input_layers": [128, 128],
@@ -67,3 +69,17 @@ def general_settings(
         # A file's last episodes need not be its best.
         sections["rnn_training"]["recent"] = sections["ac_training"]["recency"] = 0.0
     return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}
+
+
+def _vision(
+    state_shape: tuple[int, ...], readings: Sequence[Reading], kind: str | None
+) -> dict[str, Any]:
+    trained = {"epochs": [4, 0], "steps_per_epoch": 400}
+    if readings:
+        size = sum(reading.exact_size or LEARNED_LATENTS for reading in readings)
+        exact = all(reading.exact_size for reading in readings)
+        return {"latent_space_dim": size} | ({"epochs": 0} if exact else trained)
+    if len(state_shape) == 3:
+        return {"latent_space_dim": LEARNED_LATENTS} | trained
+    whole = {"kind": "numbers", "epochs": 0}
+    return {"latent_space_dim": state_shape[0]} | (whole if kind in (None, "numbers") else trained)

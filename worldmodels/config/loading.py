@@ -231,7 +231,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     if error["type"] == "extra_forbidden":
         return _unknown(name)
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    if not name:
+    if not name or (error["type"] == "value_error" and "." not in name):
         return f"{problem}."
     if error["type"] == "model_type":
         problem = "must be a section of keys"

@@ -28,6 +28,7 @@ from worldmodels.config.section import (
     ordered,
 )
 from worldmodels.config.trust import Code
+from worldmodels.views import ReadAs
 
 File = Annotated[Path, INCIDENTAL, Affects.ANY_COMMAND]
 _DREAMS = Ignored('es_training.world is "real"', lambda es: es.world == "real")
@@ -65,6 +66,7 @@ class General(Section):
     crop_range: Annotated[str, Recorded()] = ""
     observation_key: Annotated[Entry, Recorded()] = ""
     views: Annotated[tuple[Entry, ...], LISTED] = ()
+    read: Annotated[dict[str, Literal[ReadAs, "ignore"]], Recorded()] = Field(default_factory=dict)
     levels: Annotated[int, Field(ge=1, le=1000), NUMBER, Affects.LEARNER_START] = 1
     render: Annotated[bool, Recorded("rendered")] = False
     action_repeat: Annotated[Size, Recorded()] = 1
@@ -90,6 +92,22 @@ class General(Section):
         if not image and len(shape) != 1:
             raise ValueError("must be [height, width, 1 or 3] with sides of 8 to 1024, or [length]")
         return shape
+
+    @model_validator(mode="after")
+    def _reads_something(self) -> Self:
+        if self.read and not self.seen:
+            raise ValueError("general.read ignores every part of the observation")
+        if self.read and (self.views or self.render or len(self.state_shape) == 1):
+            raise ValueError(
+                "with general.read, leave out general.views and render, and let "
+                "general.state_shape be the size of its images"
+            )
+        return self
+
+    @property
+    def seen(self) -> dict[str, ReadAs]:
+        """`read`, without what it ignores."""
+        return {name: way for name, way in self.read.items() if way != "ignore"}
 
 
 class RecordingSettings(Section):
@@ -266,7 +284,7 @@ class Config(Section):
     def _consistent(self) -> Self:
         general, shape = self.general, self.general.state_shape
         if general.views and not self.method.learner:
-            raise ValueError("V sees one view: set general.observation_key, not general.views")
+            raise ValueError("a world model's views are set by general.read, not general.views")
         resized = general.crop_range or general.render or shape != General().state_shape
         if general.views and (resized or general.observation_key):
             raise ValueError(
@@ -284,7 +302,7 @@ class Config(Section):
         size, keypoints = self.vae_training.latent_space_dim, self.vae_training.keypoints
         if keypoints and (len(shape) == 1 or self.vae_training.decoder != "light"):
             raise ValueError('vae_training.keypoints needs images, and decoder = "light"')
-        if keypoints and (size % keypoints or size < 2 * keypoints):
+        if keypoints and not general.read and (size % keypoints or size < 2 * keypoints):
             raise ValueError(
                 f"vae_training.latent_space_dim = {size}: must be a multiple of "
                 f"vae_training.keypoints = {keypoints}, with at least 2 numbers for each"

@@ -14,6 +14,7 @@ _COMMENTS = {
     "general.game_name": 'A Gymnasium id, "module:Id" or "module:factory".',
     "general.env_kwargs": "Keyword arguments for it.",
     "general.state_shape": "What V sees: [height, width, 1 or 3], or [length] for a vector.",
+    "general.read": "Each part of the observation: image, planes, numbers, categories or ignore.",
     "general.crop_range": 'Cut away scores and borders before resizing: "[30:183, 28:131, :]".',
     "general.action_repeat": "Steps for each decision. Raise it if one step changes very little.",
     "recording.steps": "Environment steps to play in each round; the last value repeats.",
@@ -61,6 +62,15 @@ def _put(document: tomlkit.TOMLDocument, name: str, value: Any) -> None:
         table.add(tomlkit.comment(_COMMENTS[name]))
     try:
         # Inline, or a dict would become a section and leave its comment behind.
-        table[key] = tomlkit.inline_table().add(key, value).item(key)
+        table[key] = tomlkit.inline_table().add(key, _spaced(value)).item(key)
     except tomlkit.exceptions.ConvertError:
         raise WorldModelsError(f"TOML has no null. Leave it out of {name}.") from None
+
+
+def _spaced(value: Any) -> Any:
+    """Only a table that is filled key by key gets spaces after its commas."""
+    if not isinstance(value, Mapping):
+        return value
+    table = tomlkit.inline_table()
+    table.update(value)
+    return table

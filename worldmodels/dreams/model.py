@@ -10,9 +10,10 @@ from torch import Tensor
 
 from worldmodels.config.arguments import checked
 from worldmodels.dreams.dream import Sampling, Starts, Trajectory, imagine_actions
-from worldmodels.envs.observation import Preprocessor
+from worldmodels.envs.observation import Preprocessor, pick
 from worldmodels.errors import WorldModelsError
 from worldmodels.models.memory import Memory, watch
+from worldmodels.models.multi_view import MultiView
 from worldmodels.models.vision import Vision
 from worldmodels.task import Task
 
@@ -34,6 +35,8 @@ class WorldModel:
 
     def encode(self, observations: Any) -> Tensor:
         """The mean z `[B, T, Z]` of raw observations `[B, T, ...]`, or of a dict of them."""
+        if self._task.readings and isinstance(observations, Mapping | tuple):
+            observations = {x.name: pick(observations, x.name) for x in self._task.readings}
         arrays = _as_arrays(observations)
         batch = _batch_of(arrays)
         try:
@@ -68,13 +71,22 @@ class WorldModel:
         sampling = Sampling(temperature, self._sampling if temperature else "blend")
         return imagine_actions(self._memory, starts, taken, sampling, np.random.default_rng(seed))
 
-    def decode(self, z: Any) -> Tensor:
-        """What V sees for `[..., Z]`, as floats: frames from 0 to 255, or vectors."""
+    def decode(self, z: Any) -> Any:
+        """What V sees for `[..., Z]`, as floats: frames from 0 to 255, or vectors. With
+        `general.read` it is a dict of views."""
         z = (z if isinstance(z, Tensor) else torch.tensor(_as_array(z))).cpu().float()
         if z.shape[-1:] != (self.latent_dim,):
             raise WorldModelsError(f"z must be [..., {self.latent_dim}], not {list(z.shape)}.")
         vision = self._vision
         parts = z.reshape(-1, self.latent_dim).split(FRAMES_AT_ONCE)
+        if isinstance(vision, MultiView):
+            decoded = [vision.decode_views(part) for part in parts]
+            return {
+                view.name: torch.cat([each[view.name] for each in decoded]).reshape(
+                    z.shape[:-1] + view.shape
+                )
+                for view in vision.readings
+            }
         states = torch.cat([vision.denormalise(vision.paint(part)) for part in parts])
         states = states.reshape(*z.shape[:-1], *vision.state_shape)
         return states.clamp(0, 255) if vision.pixels else states

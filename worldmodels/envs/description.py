@@ -7,12 +7,14 @@ import gymnasium as gym
 import numpy as np
 
 from worldmodels.config.schema import General
-from worldmodels.envs import given
+from worldmodels.envs import given, grids, readings
 from worldmodels.envs.adapter import Adapter
 from worldmodels.envs.observation import SPACE_TEXT_LIMIT, pick
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionSpace, Task, is_image
 from worldmodels.views import View
+
+WHOLE = "observation"  # the name of the one part of an observation that is no dict or tuple
 
 
 def leaves(space: gym.Space, path: str = "") -> Iterator[tuple[str, gym.Space]]:
@@ -25,6 +27,11 @@ def leaves(space: gym.Space, path: str = "") -> Iterator[tuple[str, gym.Space]]:
         yield path, space
 
 
+def parts_of(space: gym.Space, key: str) -> dict[str, gym.Space]:
+    """The innermost spaces under an `observation_key`, by their names in `general.read`."""
+    return {name or WHOLE: part for name, part in leaves(pick(space, key), key)}
+
+
 def can_draw(env: gym.Env) -> bool:
     return "rgb_array" in env.metadata.get("render_modes", ())
 
@@ -32,17 +39,22 @@ def can_draw(env: gym.Env) -> bool:
 def describe(general: General, env: Adapter) -> Task:
     space, key = env.observation_space, general.observation_key
     keys = [name for name, _ in leaves(space) if name]
-    views = tuple(_view(name, dict(leaves(space))) for name in general.views)
-    shape = (sum(view.nbytes for view in views),) if views else general.state_shape
     if key and not any(f"{name}/".startswith(f"{key}/") for name in keys):
         raise WorldModelsError(
             f"general.observation_key = {key!r} is not in the observation, which has "
             f"{', '.join(keys) or 'no keys'}."
         )
+    views = tuple(_view(name, dict(leaves(space))) for name in general.views)
+    if general.read:
+        views = _readings(general, parts_of(space, key))
+    shape = (sum(view.nbytes for view in views),) if views else general.state_shape
     rendered, pixel_range = False, None
     if len(shape) == 3:
         chosen = pick(space, key) if key else space
         images = {name: part for name, part in leaves(chosen, key) if is_image(part.shape)}
+        if not images and not can_draw(env):
+            stacks = leaves(chosen, key)
+            images = {name: part for name, part in stacks if grids.is_colour_stack(part.shape)}
         rendered = general.render or not images
         if rendered:
             key = ""
@@ -54,7 +66,8 @@ def describe(general: General, env: Adapter) -> Task:
         elif len(images) > 1:
             raise WorldModelsError(
                 f"The observation holds several images ({', '.join(images)}). "
-                "Choose one with general.observation_key."
+                "Choose one with general.observation_key, or see them all with general.read, "
+                "which `wm init ENV_ID` writes."
             )
         else:
             ((key, image),) = images.items()
@@ -79,6 +92,18 @@ def describe(general: General, env: Adapter) -> Task:
 def _raw_shape(space: gym.Space, key: str) -> Any:
     shapes = {name: part.shape for name, part in leaves(pick(space, key), key)}
     return None if None in shapes.values() else shapes.get(key, shapes)
+
+
+def _readings(general: General, parts: Mapping[str, gym.Space]) -> tuple[View, ...]:
+    if parts.keys() != general.read.keys():
+        raise WorldModelsError(
+            f"general.read must name each part of the observation: {', '.join(parts)}. "
+            f"It names {', '.join(general.read)}."
+        )
+    return tuple(
+        readings.reading(name, parts[name], way, general.state_shape)
+        for name, way in sorted(general.seen.items())
+    )
 
 
 def _view(name: str, spaces: Mapping[str, Any]) -> View:

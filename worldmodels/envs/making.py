@@ -37,7 +37,11 @@ def make_env(general: General, *, fast: bool = False, render: bool = False) -> A
         found = _find(name)
         if isinstance(found, gym.envs.registration.EnvSpec):
             kwargs = adapters.named(name).keywords(kwargs)
-            if fast and not (render or general.views) and len(general.state_shape) == 3:
+            if (
+                fast
+                and not (render or general.views or general.read)
+                and len(general.state_shape) == 3
+            ):
                 found = adapters.named(name).fast_spec(found, general)
             registered = kwargs.pop("max_episode_steps", None) or found.max_episode_steps
             # -1 leaves the limit to the adapter.

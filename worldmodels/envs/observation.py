@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 
 from worldmodels.config.crop import parse_crop
-from worldmodels.envs import adapters, given
+from worldmodels.envs import adapters, given, grids
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import CHANNELS, Task, is_image
-from worldmodels.views import pack
+from worldmodels.views import Reading, View, pack
 
 SPACE_TEXT_LIMIT = 500  # characters of `Task.observation_space`
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -28,14 +28,16 @@ class Preprocessor:
         self._task = task
         self._crop = parse_crop(task.crop_range)
         self._clean = adapters.named(given.registered_id(task.env_id)).clean_frame
+        self._images = {
+            view.name: Preprocessor(_alone(view, task))
+            for view in task.readings
+            if view.read_as == "image"
+        }
 
     def __call__(self, observation: Any) -> np.ndarray:
         """uint8 `[height, width, channels]`, float32 `[length]` or packed views, in a new array."""
         if views := self._task.views:
-            arrays = {view.name: np.asarray(pick(observation, view.name)) for view in views}
-            for array in arrays.values():
-                _check_finite(array)
-            return pack(views, arrays)
+            return pack(views, {view.name: self._view(view, observation) for view in views})
         vector = len(self._task.state_shape) == 1
         return self._vector(observation) if vector else self._image(observation)
 
@@ -47,12 +49,12 @@ class Preprocessor:
         # `StoreTransitions` stores states as its caller prepared them, whatever the space says.
         prepared = expected is None and not (task.crop_range or self._clean)
         if task.views:
-            expected = {view.name: view.shape for view in task.views}
+            expected = {view.name: _raw_shape(view) for view in task.views}
         elif expected is None:
             expected = _described_shape(task)
         if isinstance(expected, dict):
             for key, shape in expected.items():
-                _check_array(pick(observation, key), shape, f"The observation's {key!r}")
+                _check_array(self.part(observation, key), shape, f"The observation's {key!r}")
         elif expected is None and len(task.state_shape) == 1:
             for part in _parts(self._chosen(observation)):
                 _check_array(part, None, "The observation")
@@ -63,6 +65,36 @@ class Preprocessor:
             others = [task.state_shape, task.state_shape[:2]] if prepared else []
             _check_array(self._chosen(observation), expected, subject, others)
         self(observation)
+
+    def part(self, observation: Any, name: str) -> Any:
+        """An observation that is one array needs no dict around it."""
+        alone = len(self._task.views) == 1 and not isinstance(observation, Mapping | tuple)
+        return observation if alone else pick(observation, name)
+
+    def _view(self, view: View, observation: Any) -> np.ndarray:
+        array = _check_finite(np.asarray(self.part(observation, view.name)))
+        if not isinstance(view, Reading):
+            return array
+        if array.shape != view.raw_shape:
+            raise WorldModelsError(
+                f"The observation's {view.name!r} has the shape {array.shape}, but its space "
+                f"says {view.raw_shape}."
+            )
+        if view.read_as == "image":
+            return self._images[view.name](grids.newest_frame(array))
+        if view.read_as == "planes":
+            planes = grids.channels_last(array)
+            if planes.shape != view.shape:
+                return grids.resized(planes.astype(view.kind), *view.shape[:2])
+            return planes
+        if view.read_as == "categories":
+            codes = array.reshape(-1, len(view.low))
+            if (unknown := (codes < view.low) | (codes > view.high) | (codes % 1 != 0)).any():
+                raise WorldModelsError(
+                    f"The observation's {view.name!r} holds {codes[unknown][0]}, which is not "
+                    f"among the codes that its space declares. It is read as {view}."
+                )
+        return array
 
     def _chosen(self, observation: Any) -> Any:
         key = self._task.observation_key
@@ -83,6 +115,8 @@ class Preprocessor:
         task = self._task
         observation = self._chosen(observation)
         image = np.asarray(None if isinstance(observation, Mapping | tuple) else observation)
+        if not is_image(image.shape) and grids.is_colour_stack(image.shape):
+            image = grids.newest_frame(image)
         if not is_image(image.shape):
             hint = " This agent looks at the screen: pass it env.render()." if task.rendered else ""
             raise WorldModelsError(f"Expected an image but got shape {image.shape}.{hint}")
@@ -120,8 +154,20 @@ class Preprocessor:
         return np.rint(scaled).clip(0, 255).astype(np.uint8)
 
 
+def _alone(image: Reading, task: Task) -> Task:
+    """The task in which that image is the whole observation."""
+    own = {"state_shape": image.shape, "pixel_range": (*image.low, *image.high)}
+    return task.model_copy(update=own | {"views": (), "observation_key": ""})
+
+
+def _raw_shape(view: View) -> tuple[int, ...]:
+    return view.raw_shape if isinstance(view, Reading) else view.shape
+
+
 def pick(nested: Any, key: str) -> Any:
     """The entry of a nested observation or space at a path such as "sensors/camera"."""
+    if isinstance(nested, Mapping) and key and key in list(nested):
+        return nested[key]
     try:
         for name in key.split("/") if key else ():
             nested = nested[name] if isinstance(nested, Mapping) else nested[int(name)]

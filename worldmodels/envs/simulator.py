@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from worldmodels.config.schema import General
+from worldmodels.envs import grids
 from worldmodels.envs.adapter import Adapter
 from worldmodels.envs.description import can_draw, describe
 from worldmodels.envs.guard import Guard
@@ -51,7 +52,8 @@ class Simulator:
                 self.env = self._make(general, render=True)
                 self._guard.call(unwatched.close)
         self._drawn = watched and self.env.render_mode == "rgb_array"
-        if watched and not self._drawn and len(self.task.state_shape) == 1:
+        self._shown = next((view for view in self.task.readings if view.read_as == "image"), None)
+        if watched and not (self._drawn or self._shown) and len(self.task.state_shape) == 1:
             raise WorldModelsError(
                 f"{general.game_name} has no rgb_array render mode, so there is nothing to show."
             )
@@ -129,8 +131,11 @@ class Simulator:
         whole: dict[str, Any] = {"env_id": "", "crop_range": "", "views": ()}
         if self._drawn:
             whole["pixel_range"] = None
-        task = self.task.model_copy(update=whole)
         image = self._render() if self._drawn else self.observation
+        if self._shown and not self._drawn:
+            image = grids.newest_frame(np.asarray(self._preprocess.part(image, self._shown.name)))
+            whole["pixel_range"] = (*self._shown.low, *self._shown.high)
+        task = self.task.model_copy(update=whole)
         height, width, _ = Preprocessor(task).frame(image).shape
         shrink = max(height / max_height, 1)
         shape = (round(height / shrink), round(width / shrink), 3)

@@ -1,18 +1,20 @@
-"""What can be known of an environment before it is played, for choosing its settings."""
+"""What an environment's spaces and first observation say, for choosing its settings."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
 from worldmodels.config.schema import General
-from worldmodels.envs.description import can_draw, leaves
+from worldmodels.envs import grids, readings
+from worldmodels.envs.description import can_draw, parts_of
 from worldmodels.envs.guard import Guard
 from worldmodels.envs.making import make_env
 from worldmodels.envs.observation import pick
-from worldmodels.task import is_image
-
-NUMERIC = (gym.spaces.Box, gym.spaces.MultiBinary, gym.spaces.Discrete, gym.spaces.MultiDiscrete)
+from worldmodels.errors import WorldModelsError
 
 
 class Part(NamedTuple):
@@ -20,10 +22,12 @@ class Part(NamedTuple):
 
     name: str
     text: str  # as Gymnasium prints it
-    size: int  # 0 if it is not an array of numbers
-    image: bool
-    category: bool
-    bounded: bool
+    shape: tuple[int, ...] | None
+    way: readings.Way  # the guess
+
+    @property
+    def size(self) -> int:
+        return 0 if self.way == "ignore" else math.prod(self.shape or ())
 
 
 class Survey(NamedTuple):
@@ -35,10 +39,13 @@ class Survey(NamedTuple):
 def survey(general: General) -> Survey:
     guard = Guard(general.step_timeout)
     env = guard.call(make_env, general)
-    key = general.observation_key
     try:
-        spaces = leaves(pick(env.observation_space, key), key)
-        parts = [_part(name, space) for name, space in spaces]
+        spaces = parts_of(env.observation_space, general.observation_key)
+        first = None
+        if any(grids.layout(space.shape) for space in spaces.values()):
+            guard.doing("at its first reset")
+            first, _ = guard.call(partial(env.reset, seed=0))
+        parts = [_part(name, space, first) for name, space in spaces.items()]
         spec = env.unwrapped.spec
         return Survey(parts, can_draw(env), None if spec is None else spec.reward_threshold)
     finally:
@@ -46,8 +53,13 @@ def survey(general: General) -> Survey:
         guard.call(env.close)
 
 
-def _part(name: str, space: gym.Space) -> Part:
-    size = math.prod(space.shape or ()) if isinstance(space, NUMERIC) else 0
-    category = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
-    bounded = not isinstance(space, gym.spaces.Box) or space.is_bounded()
-    return Part(name, f"{space!s:.80}", size, is_image(space.shape), category, bounded)
+def _part(name: str, space: gym.Space, first: Any) -> Part:
+    example = None
+    if grids.layout(space.shape):
+        example = np.asarray(pick(first, name) if isinstance(first, Mapping | tuple) else first)
+        if example.shape != space.shape:
+            raise WorldModelsError(
+                f"The environment's {name!r} has the shape {example.shape}, but its space says "
+                f"{space.shape}."
+            )
+    return Part(name, f"{space!s:.80}", space.shape, readings.guess(space, example))

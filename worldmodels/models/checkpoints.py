@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from worldmodels.config.schema import General
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import descent
 from worldmodels.models.actions import ActionCodec
@@ -17,6 +18,7 @@ from worldmodels.models.critic import Critic
 from worldmodels.models.kinds import Sizes, new_controller, new_memory, new_vae
 from worldmodels.models.memory import Memory
 from worldmodels.models.vision import Vision
+from worldmodels.views import readings_in
 from worldmodels.weights import Weights, check_pair, prefixed
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -97,10 +99,17 @@ def interpreting(weights: Weights) -> Iterator[None]:
         ) from error
 
 
-def check_configured_shape(vae: Weights, configured: tuple[int, ...]) -> None:
-    if (shape := tuple(vae.meta["model"]["state_shape"])) != configured:
+def check_configured_shape(vae: Weights, general: General) -> None:
+    sizes = vae.meta["model"]
+    read = {view.name: view.read_as for view in readings_in(sizes.get("views", ()))}
+    if read != general.seen:
         raise WorldModelsError(
-            f"{vae.origin} is for states of shape {shape}, but general.state_shape is {configured}."
+            f"{vae.origin} is for general.read = {read}, but the config has {general.seen}."
+        )
+    if not read and (shape := tuple(sizes["state_shape"])) != general.state_shape:
+        raise WorldModelsError(
+            f"{vae.origin} is for states of shape {shape}, but general.state_shape is "
+            f"{general.state_shape}."
         )
 
 

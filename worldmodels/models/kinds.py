@@ -11,15 +11,18 @@ from typing import Any, TypeVar
 from worldmodels.config import trust
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import conformance
+from worldmodels.models.categories import CategoryVae, OneHot
 from worldmodels.models.change_lstm import ChangeLstm
 from worldmodels.models.controller import Controller, LinearController, MlpController
 from worldmodels.models.keypoints import KeypointVae
 from worldmodels.models.mdn_rnn import MdnLstm
 from worldmodels.models.memory import Memory
+from worldmodels.models.multi_view import MultiView
 from worldmodels.models.patches import PatchVae
-from worldmodels.models.vae import ConvVae, DenseVae, Numbers
+from worldmodels.models.vae import ConvVae, DenseVae, Numbers, PlanesVae
 from worldmodels.models.vision import Vision
 from worldmodels.task import ActionSpace
+from worldmodels.views import Reading, latent_sizes, readings_in
 
 Part = TypeVar("Part", Vision, Memory, Controller)
 Sizes = Mapping[str, Any]
@@ -38,12 +41,33 @@ KINDS: dict[type, dict[str, Any]] = {
 
 
 def new_vae(sizes: Sizes) -> Vision:
+    if readings := readings_in(sizes.get("views", ())):
+        each = zip(readings, latent_sizes(readings, sizes["latent_dim"]), strict=True)
+        return MultiView(readings, [_for_view(reading, size, sizes) for reading, size in each])
     usual = "conv" if len(sizes["state_shape"]) == 3 else "dense"
     if sizes.get("patch_size"):
         usual = "patches"
     elif sizes.get("keypoints"):
         usual = "keypoints"
     return _new(Vision, usual, sizes)
+
+
+def _for_view(reading: Reading, latent_dim: int, sizes: Sizes) -> Vision:
+    """The configured kind is for the images."""
+    if reading.read_as == "numbers":
+        return Numbers((latent_dim,), latent_dim)
+    if reading.read_as == "categories":
+        return (OneHot if reading.exact_size else CategoryVae)(reading, latent_dim)
+    if reading.read_as == "planes":
+        return PlanesVae(reading.shape, latent_dim, sizes["channels"])
+    if (keypoints := sizes.get("keypoints")) and (
+        latent_dim % keypoints or latent_dim == keypoints
+    ):
+        raise WorldModelsError(
+            f"{reading.name!r} has {latent_dim} of vae_training.latent_space_dim, which must be a "
+            f"multiple of vae_training.keypoints = {keypoints}, with at least 2 numbers for each."
+        )
+    return new_vae({**sizes, "views": (), "state_shape": reading.shape, "latent_dim": latent_dim})
 
 
 def new_memory(sizes: Sizes) -> Memory:

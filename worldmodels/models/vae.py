@@ -16,8 +16,8 @@ class DenseVae(Vision):
     def __init__(self, state_shape: Sequence[int], latent_dim: int) -> None:
         super().__init__(state_shape, latent_dim)
         (length,) = state_shape
-        self.encoder = _dense(length, 2 * latent_dim)
-        self.decoder = _dense(latent_dim, length)
+        self.encoder = dense(length, 2 * latent_dim)
+        self.decoder = dense(latent_dim, length)
 
 
 class Numbers(Vision):
@@ -55,7 +55,25 @@ class ConvVae(Convolutional):
         self.decoder = make(self.state_shape, latent_dim, channels)
 
 
-def _dense(inputs: int, outputs: int) -> nn.Sequential:
+class PlanesVae(ConvVae):
+    """For any number of channels in any units, such as depth or a board's feature planes."""
+
+    def __init__(self, state_shape: Sequence[int], latent_dim: int, channels: int) -> None:
+        super().__init__(state_shape, latent_dim, channels, "light")
+        self.offset = torch.zeros(state_shape[2])
+        self.scale = torch.ones(state_shape[2])
+
+    def standardise(self, vectors: Tensor) -> None:
+        """Each channel gets about the deviation that a frame has, from -0.5 to 0.5."""
+        super().standardise(vectors.flatten(0, 2))
+        self.scale *= 4
+
+    def error(self, painted: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+        """As if it were 64x64, or a small board's error would lose to the KL."""
+        return super().error(painted, x, mean) * (64 * 64 / math.prod(self.state_shape[:2]))
+
+
+def dense(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Linear(inputs, DENSE_WIDTH),
         nn.ReLU(),

@@ -14,7 +14,13 @@ from worldmodels.progress import reporting
 from worldmodels.runs.changes import check_remaining_work
 from worldmodels.runs.folder import CONFIG_FILE, RUN_FILE, RunFolder
 from worldmodels.runs.open import Options, folder_for, naming_env, opened
-from worldmodels.runs.starting import Observe, config_for_env, config_for_recording, file_name
+from worldmodels.runs.starting import (
+    VISUAL,
+    Observe,
+    config_for_env,
+    config_for_recording,
+    file_name,
+)
 from worldmodels.store.atomic import replacing
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import settle
@@ -92,7 +98,8 @@ def _is_recording(subject: Subject) -> bool:
 
 def _check_same(run: RunFolder, env_id: str | None, observe: Observe | None) -> None:
     general = run.config.general
-    sees = "vector" if len(general.state_shape) == 1 else "pixels"
+    visual = set(general.seen.values()) & set(VISUAL) or not general.read
+    sees = "pixels" if visual and len(general.state_shape) == 3 else "vector"
     if observe not in (None, sees):
         raise WorldModelsError(f"{run.path} observes {sees}. Name another run folder with -d.")
     if env_id and env_id != general.game_name and run.config.method.learner:

@@ -7,25 +7,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from worldmodels.models.vision import Vision
 from worldmodels.store.atomic import write_bytes
 
 GAP = 2  # pixels between the cells of a grid
-
-
-def as_pictures(states: np.ndarray, vae: Vision) -> np.ndarray:
-    """States as RGB images `[B, height, width, 3]`. A vector becomes a bar for each number."""
-    if vae.pixels:
-        return np.broadcast_to(states, (*states.shape[:3], 3))
-    return as_bars((states - vae.offset.cpu().numpy()) / vae.scale.cpu().numpy())
-
-
-def as_bars(deviations: np.ndarray) -> np.ndarray:
-    """Standardised vectors `[B, length]` as bar charts from -3 to 3."""
-    heights = deviations[:, None, np.arange(64) * deviations.shape[1] // 64]
-    levels = np.linspace(3, -3, 64)[:, None]
-    inside = (np.minimum(heights, 0) - 0.05 <= levels) & (levels <= np.maximum(heights, 0) + 0.05)
-    return np.where(inside[..., None], (31, 119, 180), (238, 238, 238)).astype(np.uint8)
 
 
 def grid(cells: np.ndarray, rows: Sequence[str], columns: Sequence[str], title: str) -> Figure:
@@ -40,7 +24,7 @@ def grid(cells: np.ndarray, rows: Sequence[str], columns: Sequence[str], title: 
     axes = figure.add_axes((left / size[0], 0.1 / size[1], *(inches / size)))
     axes.imshow(mosaic, interpolation="nearest")
     axes.set_xticks((np.arange(len(columns)) + 0.5) * width, columns)
-    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, rows)
+    axes.set_yticks((np.arange(len(rows)) + 0.5) * height, rows, parse_math=False)
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.set_frame_on(False)
     figure.suptitle(title, y=1 - 0.12 / size[1], parse_math=False)

@@ -17,7 +17,8 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
 from worldmodels.models.memory import Memory
 from worldmodels.models.vision import Vision
-from worldmodels.plots.canvas import as_pictures, grid, save_figure
+from worldmodels.plots.canvas import grid, save_figure
+from worldmodels.plots.states import as_pictures
 from worldmodels.store import weights
 from worldmodels.store.pairing import check_latents
 from worldmodels.store.recording import PathLike, Recording, open_all

@@ -7,7 +7,8 @@ import torch
 from matplotlib.figure import Figure
 
 from worldmodels.models.vision import Vision
-from worldmodels.plots.canvas import as_pictures, grid, save_figure
+from worldmodels.plots.canvas import grid, save_figure
+from worldmodels.plots.states import as_pictures
 
 
 class Reconstructions:

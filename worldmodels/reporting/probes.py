@@ -10,6 +10,7 @@ from worldmodels import seeding
 from worldmodels.dreams.dream import Sampling, imagine_actions
 from worldmodels.dreams.starts import starts_at
 from worldmodels.models.memory import Memory
+from worldmodels.models.multi_view import MultiView
 from worldmodels.models.vision import Vision
 from worldmodels.store.recording import Recording
 
@@ -49,6 +50,17 @@ def horizon_errors(
     variance = max(real.var((0, 1)).sum(), 1e-12)
     errors = (np.square(z - real[:, 1:]).sum(-1).mean(0) for z in (*guesses, real[:, :1]))
     return HorizonErrors(*(error / variance for error in errors))
+
+
+def unexplained_by(vae: Vision, states: np.ndarray, reconstructions: torch.Tensor) -> float:
+    """With several views, in the one that V knows worst."""
+    if not isinstance(vae, MultiView):
+        return unexplained_share(states, reconstructions.numpy())
+    pairs = zip(vae.split(torch.from_numpy(states)), vae.split(reconstructions), strict=True)
+    return max(
+        unexplained_share(*(each.vision.normalise(each.values).numpy() for each in pair))
+        for pair in pairs
+    )
 
 
 def unexplained_share(states: np.ndarray, reconstructions: np.ndarray) -> float:

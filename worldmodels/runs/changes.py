@@ -50,6 +50,7 @@ def _check_recording(run: RunFolder) -> None:
         if (name := f"general.{key}") in run.changes and pieces:
             with Recording(pieces[0]) as recording:
                 stated = recording.header.env | {"state_shape": list(recording.input_shape)}
+                stated["read"] = {view.name: view.read_as for view in recording.header.readings}
             new = run.config.flat()[name]
             dropped = key == "game_name" and not new  # a recording can outlive its simulator
             if stated.get(role.stored_as or key, new) != new and not dropped:

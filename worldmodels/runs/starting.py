@@ -10,15 +10,17 @@ import numpy as np
 from worldmodels.config.general import DEFAULT_STEPS, general_settings
 from worldmodels.config.loading import load_config
 from worldmodels.config.schema import Config, General
+from worldmodels.envs.readings import MOST_NUMBERS, Way
 from worldmodels.envs.simulator import Simulator
 from worldmodels.envs.survey import Part, Survey, survey
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
 from worldmodels.store.recording import open_all
+from worldmodels.task import Task, is_image
+from worldmodels.views import latent_sizes
 
 Observe = Literal["pixels", "vector"]
-SMALL = 512  # numbers: so few are a table or a grid, whatever their shape
-MAX_VECTOR = 16384
+VISUAL = ("image", "planes")
 
 
 def config_for_env(
@@ -26,30 +28,44 @@ def config_for_env(
 ) -> Config:
     """On its own observation, unless told what to `observe`, or to `rather_draw` if it can."""
     chosen = {"general.game_name": env_id, **overrides}
-    general = _general(chosen)
+    # Single parts go on top of the guesses.
+    own_ways = _only(chosen, "general.read.")
+    general = _general({key: chosen[key] for key in chosen if key not in own_ways})
     found = survey(general)
-    if "general.state_shape" in chosen:
-        if observe and (observe == "vector") != (len(general.state_shape) == 1):
-            raise WorldModelsError(f"general.state_shape does not fit --observe {observe}.")
-    else:
-        images = any(part.image and (rather_draw or _is_picture(part)) for part in found.parts)
-        pixels = images or general.render or (rather_draw and found.draws)
-        if observe == "vector" or (observe is None and not pixels):
-            chosen["general.state_shape"] = [_vector_size(env_id, found)]
-        general = _general(chosen)
-    _try(general, found)
+    vector = len(general.state_shape) == 1
+    if observe and "general.state_shape" in chosen and (observe == "vector") != vector:
+        raise WorldModelsError(f"general.state_shape does not fit --observe {observe}.")
+    guessed: dict[str, Any] = {}
+    if own_ways and not general.read:
+        guessed = {"general.read": _ways(found.parts, observe)}
+    elif not (vector or general.render or general.read):
+        pixels = observe == "pixels" or "general.state_shape" in chosen
+        guessed = _observation(env_id, found, observe, pixels=pixels, rather_draw=rather_draw)
+    chosen = guessed | chosen
+    general = _general(chosen)
+    task = _try(general, found)
     steps = load_config({"recording.steps": 1}, _only(chosen, "run.steps")).run.steps
     kind = chosen.get("vae_training.kind")
-    settings = general_settings(general.state_shape, steps or DEFAULT_STEPS, kind, played=True)
+    settings = general_settings(
+        general.state_shape, task.readings, steps or DEFAULT_STEPS, kind, played=True
+    )
     if not steps and found.threshold is not None:
         settings["run.stop_at"] = found.threshold
-    return load_config(Config(), settings | chosen)
+    config = load_config(Config(), settings | chosen)
+    if task.readings:
+        latent_sizes(task.readings, config.vae_training.latent_space_dim)  # or it is refused
+    return config
 
 
 def config_for_recording(path: Path, overrides: Mapping[str, Any]) -> Config:
     kind = overrides.get("vae_training.kind")
     with open_all([path], latent=False) as (file,):
-        settings = general_settings(file.input_shape, DEFAULT_STEPS // 2, kind, played=False)
+        shape, views = file.input_shape, file.header.readings
+    if views:
+        images = (view.shape for view in views if view.read_as == "image")
+        shape = max(images, default=General().state_shape)
+    settings = general_settings(shape, views, DEFAULT_STEPS // 2, kind, played=False)
+    settings["general.read"] = {view.name: view.read_as for view in views}
     return load_config(Config(), settings | {"general.game_name": "", **overrides})
 
 
@@ -65,28 +81,45 @@ def _general(chosen: Mapping[str, Any]) -> General:
     return load_config(Config(), _only(chosen, "general.")).general
 
 
-def _is_picture(part: Part) -> bool:
-    """With no bounds there is no black or white, and reading it as one would clip it."""
-    return part.size > SMALL and part.bounded
+def _ways(parts: list[Part], observe: Observe | None) -> dict[str, Way]:
+    """The guesses, kept to what is to be observed."""
+    visual = {part.name for part in parts if part.way in VISUAL}
+    others = {part.name for part in parts if part.size} - visual
+    ways = {part.name: part.way for part in parts}
+    if observe == "vector":
+        return ways | dict.fromkeys(visual, "ignore" if others else "numbers")
+    return ways | dict.fromkeys(others if observe == "pixels" and visual else (), "ignore")
 
 
-def _vector_size(env_id: str, found: Survey) -> int:
-    for part in found.parts:
-        if not part.size:
-            raise WorldModelsError(
-                f"{env_id} shows {part.text}, which is not an array of numbers. Choose a part "
-                "that is with general.observation_key, or wrap the environment to give one."
-            )
-    size = sum(part.size for part in found.parts)
-    if not 0 < size <= MAX_VECTOR:
+def _observation(
+    env_id: str, found: Survey, observe: Observe | None, *, pixels: bool, rather_draw: bool
+) -> dict[str, Any]:
+    """The keys that say what V sees. One vector or one image needs no `general.read`."""
+    grids = any(part.way in VISUAL or is_image(part.shape) for part in found.parts)
+    if not grids and (pixels or (rather_draw and found.draws and not observe)):
+        return {}
+    if observe == "pixels" and found.draws and not any(p.way in VISUAL for p in found.parts):
+        return {"general.render": True}
+    ways = _ways(found.parts, observe)
+    seen = [part for part in found.parts if ways[part.name] != "ignore"]
+    if not seen:
         raise WorldModelsError(
-            f"{env_id} shows {size:,} numbers, and a vector can have 1 to {MAX_VECTOR:,}. Choose "
-            "a part with general.observation_key, or use --observe pixels."
+            f"{env_id} shows {', '.join(part.text for part in found.parts) or 'nothing'}, which is "
+            "not an array of numbers. Wrap the environment to give one, or use --observe pixels."
         )
-    return size
+    if set(ways.values()) == {"numbers"} and not pixels:
+        if (size := sum(part.size for part in seen)) > MOST_NUMBERS:
+            raise WorldModelsError(
+                f"{env_id} shows {size:,} numbers, and a vector can have {MOST_NUMBERS:,}. Choose "
+                "a part with general.observation_key, or use --observe pixels."
+            )
+        return {"general.state_shape": [size]}
+    if list(ways.values()) == ["image"] and is_image(seen[0].shape):
+        return {}
+    return {"general.read": ways}
 
 
-def _try(general: General, found: Survey) -> None:
+def _try(general: General, found: Survey) -> Task:
     """Refuse what the method cannot learn, and say how the observation will be read."""
     with Simulator(general) as simulator:
         task = simulator.task
@@ -101,17 +134,22 @@ def _try(general: General, found: Survey) -> None:
             "Actions with no bounds are explored at a size of about 1. If useful ones are far "
             "larger or smaller, give the action space its bounds."
         )
-    if len(task.state_shape) == 1:
+    if task.readings:
+        log.info(f"{general.game_name}: {task.action_space}, and an observation of")
+        _list_parts(task, found.parts)
+    elif len(task.state_shape) == 1:
         log.info(f"{general.game_name}: {task.state_shape[0]} numbers, {task.action_space}")
-        for part in found.parts:
-            if part.category:
-                log.warning(
-                    f"{part.text} is read as a quantity, which categories are not. If they have "
-                    "no order, wrap the environment in gymnasium.wrappers.FlattenObservation."
-                )
-        return
-    source = "its drawing" if task.rendered else "its image"
-    log.info(f"{general.game_name}: {source} as {list(task.state_shape)}, {task.action_space}")
-    unseen = [part.name for part in found.parts if part.name != task.observation_key]
-    if unseen and not task.rendered:
-        log.warning(f"V sees one image, so it leaves out the observation's {', '.join(unseen)}.")
+        if any(part.way == "categories" for part in found.parts):
+            log.warning("Categories are read as quantities, since general.state_shape is a vector.")
+    else:
+        source = "its drawing" if task.rendered else "its image"
+        log.info(f"{general.game_name}: {source} as {list(task.state_shape)}, {task.action_space}")
+    return task
+
+
+def _list_parts(task: Task, parts: list[Part]) -> None:
+    seen = {view.name: view for view in task.readings}
+    for part in parts:
+        reason = "" if part.size else ", since it is not an array of numbers"
+        log.info(f"  {part.name}: {seen.get(part.name, f'left out{reason}')}")
+    log.info("To read a part in another way, use --set general.read.NAME=WAY.")

@@ -32,6 +32,7 @@ from worldmodels.store.pairing import check_latents, check_shape
 from worldmodels.store.recording import Recording
 from worldmodels.store.writer import EpisodeWriter
 from worldmodels.task import ActionSpace, Task
+from worldmodels.views import readings_in
 from worldmodels.weights import Weights, check_pair
 from worldmodels.workers.compute import Compute
 
@@ -142,7 +143,8 @@ class TrainedRun:
                     return
         with TemporaryDirectory() as scratch:
             frames, latents = Path(scratch, "frames.h5"), Path(scratch, "latents.h5")
-            with EpisodeWriter(frames) as writer:
+            views = self.vae_weights.meta["model"].get("views", [])
+            with EpisodeWriter(frames, {"env": {"views": views}}) as writer:
                 writer.add(self.samples())
             convert(self.vae_weights, frames, latents, Compute())
             with Recording(latents) as file:
@@ -169,7 +171,7 @@ class TrainedRun:
         if self.agent is not None:
             check_agent_fits(self.agent, task_of(general))
         else:
-            checkpoints.check_configured_shape(self.vae_weights, general.state_shape)
+            checkpoints.check_configured_shape(self.vae_weights, general)
         request = Play(
             general,
             self.agent or find_player(general.generating_agent),
@@ -187,7 +189,9 @@ def recorded_task(general: General, space: ActionSpace, recorded: dict[str, Any]
     """What a file says of its environment, and for the rest, the config."""
     known = general.model_dump(include={"crop_range", "action_repeat", "observation_key"})
     known |= {"env_id": general.game_name} | recorded
-    return Task.model_validate(known | {"action_space": space, "state_shape": general.state_shape})
+    packed = sum(view.nbytes for view in readings_in(recorded.get("views", ())))
+    shape = (packed,) if packed else general.state_shape
+    return Task.model_validate(known | {"action_space": space, "state_shape": shape})
 
 
 def recorded_episodes(run: RunFolder, vae: Vision) -> list[Episode]:

@@ -13,7 +13,7 @@ from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models.memory import Memory, watch
 from worldmodels.plots.animation import check_animation_path, save_animation, side_by_side
-from worldmodels.plots.canvas import as_pictures
+from worldmodels.plots.states import as_pictures
 from worldmodels.progress import log
 from worldmodels.runs.trained import TrainedRun, recorded_episodes
 

@@ -26,6 +26,8 @@ def import_data(
 
     `chosen_game` says that the user named the config, so that its game is not just the default."""
     general = run.config.general
+    if preprocess and general.read:
+        raise WorldModelsError("Import takes one image or one vector: leave out general.read.")
     settings = run.config.recording
     # A game's own frame filter would spoil any other game's frames.
     game = general.game_name if chosen_game or output is None else ""

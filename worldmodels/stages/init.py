@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
+import torch
 
 from worldmodels.agents.explorers import RandomAgent
-from worldmodels.config.schema import General
+from worldmodels.config.schema import Config, VaeTraining
 from worldmodels.config.writing import as_toml
 from worldmodels.envs.making import DEFAULT_STEP_LIMIT
 from worldmodels.envs.simulator import Simulator
 from worldmodels.errors import WorldModelsError
-from worldmodels.plots.canvas import as_bars, grid, save_figure
+from worldmodels.models import kinds
+from worldmodels.models.multi_view import MultiView
+from worldmodels.plots.canvas import grid, save_figure
+from worldmodels.plots.states import as_bars, square, view_pictures
 from worldmodels.progress import log
 from worldmodels.runs.starting import Observe, config_for_env, file_name
 from worldmodels.store.atomic import write_bytes
@@ -34,19 +37,20 @@ def write_starter(
             raise WorldModelsError(f"{path} exists already. It is unchanged; choose another path.")
     config = config_for_env(env_id, overrides, observe, rather_draw=True)
     text = as_toml(config)
-    cells = _sample(config.general)
-    rows = ["environment", "what V sees"][-len(cells) :]
-    save_figure(picture, grid(cells, rows, [], f"{env_id} under random play"))
+    rows = _sample(config)
+    cells = np.array([[square(image, 128) for image in row] for row in rows.values()])
+    save_figure(picture, grid(cells, list(rows), [], f"{env_id} under random play"))
     write_bytes(output, text.encode())
     log.info(f"Look at {picture}, edit {output} if need be, then: wm run -c {output}")
     return output
 
 
-def _sample(general: General) -> np.ndarray:
-    """Pictures of random play: a row of the environment's, if any, and a row of V's."""
-    pixels = len(general.state_shape) == 3
+def _sample(config: Config) -> dict[str, Any]:
+    """Rows of pictures of random play, by their labels."""
+    general = config.general
+    pixels = len(general.state_shape) == 3 and not general.read
     with Simulator(general) as simulator:
-        space = simulator.task.action_space
+        space, views = simulator.task.action_space, simulator.task.readings
         agent, ended = RandomAgent(space, hold=4, seed=0), 0
         states, frames = [simulator.reset(0)], [simulator.picture()] if pixels else []
         for step in range(1, SAMPLE_STEPS + 1):
@@ -65,13 +69,13 @@ def _sample(general: General) -> np.ndarray:
             f"they stop at {DEFAULT_STEP_LIMIT:,} steps. general.max_episode_steps changes that."
         )
     seen = np.stack(states)
+    if views:
+        # The usual kind, since a user's class need not be run for a picture.
+        size = {"latent_dim": config.vae_training.latent_space_dim, "views": views}
+        vision = kinds.new_vae(VaeTraining().sizes() | size)
+        assert isinstance(vision, MultiView)
+        vision.standardise(torch.from_numpy(seen))
+        return view_pictures(seen, vision)
     if pixels:
-        shown = [frames, [np.broadcast_to(s, (*s.shape[:2], 3)) for s in seen]]
-    else:
-        shown = [list(as_bars((seen - seen.mean(0)) / (seen.std(0) + 1e-8)))]
-    return np.array([[_square(np.ascontiguousarray(image)) for image in row] for row in shown])
-
-
-def _square(image: np.ndarray) -> np.ndarray:
-    method = cv2.INTER_AREA if len(image) > 128 else cv2.INTER_NEAREST
-    return cv2.resize(image, (128, 128), interpolation=method)
+        return {"environment": frames, "what V sees": np.broadcast_to(seen, (*seen.shape[:3], 3))}
+    return {"what V sees": as_bars((seen - seen.mean(0)) / (seen.std(0) + 1e-8))}

@@ -156,7 +156,7 @@ def _recorded_steps(paths: Sequence[Path]) -> int | None:
 def _task(run: RunFolder, vae: Weights, memory: Memory, recorded: dict[str, Any]) -> Task:
     """From the simulator if it is to be used; else from what the recording and config say."""
     general, space = run.config.general, memory.codec.space
-    checkpoints.check_configured_shape(vae, general.state_shape)
+    checkpoints.check_configured_shape(vae, general)
     settings = run.config.es_training
     if settings.world == "dream" and not (general.game_name and settings.validation_episodes):
         return recorded_task(general, space, recorded)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from worldmodels import seeding
 from worldmodels.config.schema import VaeTraining, at_round
+from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints, kinds
 from worldmodels.models.vision import Vision
 from worldmodels.plots.reconstructions import Reconstructions
@@ -32,6 +33,7 @@ from worldmodels.weights import Weights
 
 # A latent dimension is in use if its mean varies by this much from frame to frame.
 ACTIVE_VARIANCE = 0.01
+MEASURED_BYTES = 1 << 26  # of views, for their means and deviations
 
 
 def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
@@ -48,7 +50,13 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         files = stack.enter_context(open_all(recordings, latent=False))
         require_episodes(files, sum(map(len, files)), "train-vae")
         remedy = f" To use this file, set general.state_shape = {list(files[0].input_shape)}."
-        check_shape(files[0], shape, "the model", remedy)
+        sizes = {"state_shape": list(files[0].input_shape)} | settings.sizes()
+        if readings := files[0].header.readings:
+            sizes["views"] = [view.model_dump(mode="json") for view in readings]
+        elif run.config.general.read:
+            raise WorldModelsError(f"{files[0].path} was not recorded with general.read.")
+        else:
+            check_shape(files[0], shape, "the model", remedy)
         for file in files:
             own = file.path == run.rollouts
             file.check_finite(run.sound_episodes if own else 0)
@@ -67,12 +75,17 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             for split in ("train", "validation")
         )
 
+        # Nothing is learned if z is the states themselves.
+        exact = all(x.exact_size for x in readings) if readings else settings.kind == "numbers"
+
         def prepare(model: Vision, untrained: bool) -> None:
             if untrained and not model.pixels:
-                model.standardise(torch.from_numpy(np.concatenate(list(train.epoch(-1, 256)))))
+                bytes_ = settings.batch_size * files[0].header.state_bytes
+                room = max(MEASURED_BYTES // bytes_, 1) if readings else 256
+                batches = train.epoch(-1, min(room, 256))
+                model.standardise(torch.from_numpy(np.concatenate(list(batches))))
 
-        sizes = {"state_shape": list(shape)} | settings.sizes()
-        if settings.kind == "numbers":
+        if exact:
             model = kinds.new_vae(sizes)
             prepare(model, True)
             meta = {"model": sizes, "round": run.round, "config": settings.model_dump(mode="json")}

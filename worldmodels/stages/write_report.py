@@ -11,11 +11,13 @@ import torch
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
+from worldmodels.models.multi_view import MultiView
 from worldmodels.models.vision import Vision
-from worldmodels.plots.canvas import as_pictures, png_of
+from worldmodels.plots.canvas import png_of
 from worldmodels.plots.learning_curve import learning_curve, published_scores
 from worldmodels.plots.memory import rollout_figure
 from worldmodels.plots.reconstructions import reconstruction_figure
+from worldmodels.plots.states import as_pictures
 from worldmodels.progress import log
 from worldmodels.replay.history import has_signal
 from worldmodels.reporting import charts, probes, sections
@@ -50,13 +52,16 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
     )
     if run.rollouts.is_file():
         look.evidence = replace(look.evidence, has_signal=_has_signal(run.rollouts))
+    compressed = config.vae_training.kind != "numbers"
     try:
         if not run.best.exists() and not run.memory.exists():
             only_v = checkpoints.vae_from(run.load("vae"))
             _examine_v(only_v, recorded_episodes(run, only_v), look)
         model = TrainedRun(run)
         _examine_m(model, look)
-        if config.vae_training.kind != "numbers":
+        if isinstance(model.vae, MultiView):
+            compressed = not all(reading.exact_size for reading in model.vae.readings)
+        if compressed:
             _examine_v(model.vae, model.samples(), look)
     except WorldModelsError as error:
         look.missing = str(error)
@@ -95,7 +100,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
             shown = [row for row in rounds if row.get("return_mean")]
         sections.number_table(page, shown, titles)
     page.image(png_of(charts.training_curves(vae, memory, controller)), "Training curves")
-    if config.vae_training.kind != "numbers":
+    if compressed:
         _show_v(page, look, section)
     section("Imagined rollouts", "M dreams on from a real moment, under the recorded actions.")
     section(
@@ -146,7 +151,7 @@ def _examine_v(vae: Vision, episodes: Sequence[Episode], look: _Look) -> None:
     states = np.concatenate([episode.states for episode in episodes])
     states = states[np.linspace(0, len(states) - 1, min(STATES, len(states))).astype(int)]
     z, _ = vae.encode(torch.from_numpy(states))
-    unexplained = probes.unexplained_share(states, vae.decode(z).numpy())
+    unexplained = probes.unexplained_by(vae, states, vae.decode(z))
     look.evidence = replace(look.evidence, unexplained=unexplained)
     shown = states[:: max(len(states) // 8, 1)][:8]
     look.pictures["Reconstructions"] = png_of(reconstruction_figure(vae, shown, "a sample"))

@@ -18,7 +18,7 @@ import numpy as np
 from worldmodels.episode import digest
 from worldmodels.errors import WorldModelsError
 from worldmodels.task import ActionSpace
-from worldmodels.views import View
+from worldmodels.views import Reading, View, readings_in, stored_views
 
 # A classic file has no version, and counts as 0.
 COLUMNS_VERSION = 2
@@ -108,7 +108,11 @@ class Header:
     @property
     def views(self) -> tuple[View, ...]:
         """Those that a state packs. A latent file names its recording's, but holds none."""
-        return () if self.latent else tuple(map(View.model_validate, self.env.get("views", ())))
+        return () if self.latent else stored_views(self.env.get("views", ()))
+
+    @property
+    def readings(self) -> tuple[Reading, ...]:
+        return readings_in(self.views)
 
     @property
     def dropped(self) -> int:

@@ -189,8 +189,10 @@ class Recording:
         return (*shape, 1) if len(shape) == 2 else shape
 
     def as_inputs(self, states: np.ndarray) -> np.ndarray:
-        """Stored states as V takes them: uint8 frames, or float32 vectors."""
+        """Stored states as V takes them: uint8 frames or packed views, or float32 vectors."""
         states = states.reshape(-1, *self.input_shape)
+        if self.header.readings:
+            return states.astype(np.uint8, copy=False)
         if len(self.input_shape) == 1:
             return states.astype(np.float32)
         if states.dtype == np.uint8:
@@ -298,6 +300,11 @@ def open_all(paths: Sequence[PathLike], *, latent: bool | None = None) -> Iterat
                 raise WorldModelsError(
                     f"{files[0].path} and {file.path} cannot be used together: their states and "
                     f"actions have the shapes {shapes[0]} and {shapes[1]}."
+                )
+            if file.header.readings != files[0].header.readings:
+                raise WorldModelsError(
+                    f"{files[0].path} and {file.path} cannot be used together: they hold "
+                    "different views."
                 )
         yield files
 

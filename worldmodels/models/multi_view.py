@@ -1,0 +1,76 @@
+"""A V for several views. Each has a V of its own, and z is theirs side by side."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from worldmodels.models.vision import Vision
+from worldmodels.views import Reading
+
+
+class Seen(NamedTuple):
+    reading: Reading
+    vision: Vision
+    values: Tensor  # [B, *vision.state_shape]
+
+
+class MultiView(Vision):
+    """Its states are packed views, uint8 `[B, bytes]`."""
+
+    def __init__(self, readings: Sequence[Reading], visions: Sequence[Vision]) -> None:
+        super().__init__((1,), sum(vision.latent_dim for vision in visions))
+        self.state_shape = (sum(reading.nbytes for reading in readings),)
+        self.readings = tuple(readings)
+        self.views = nn.ModuleList(visions)
+        self._visions = tuple(visions)
+        self._sizes = [vision.latent_dim for vision in visions]
+
+    def split(self, states: Tensor) -> Iterator[Seen]:
+        parts = states.split([reading.nbytes for reading in self.readings], 1)
+        for reading, vision, part in zip(self.readings, self._visions, parts, strict=True):
+            if reading.kind == "float32":
+                # Only a copy is sure to start at a multiple of four bytes.
+                part = part.flatten().clone().view(torch.float32)
+            yield Seen(reading, vision, part.reshape(len(states), *vision.state_shape))
+
+    def standardise(self, vectors: Tensor) -> None:
+        for reading, vision, values in self.split(vectors):
+            if reading.read_as != "image":
+                vision.standardise(values.float())
+
+    def encode(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        each = [vision.encode(values) for _, vision, values in self.split(states)]
+        means, log_vars = zip(*each, strict=True)
+        return torch.cat(means, 1), torch.cat(log_vars, 1)
+
+    def decode_views(self, z: Tensor) -> dict[str, Tensor]:
+        """Floats `[B, *shape]` by name."""
+        views = {}
+        each = zip(self.readings, self._visions, z.split(self._sizes, 1), strict=True)
+        for reading, vision, own in each:
+            values = vision.denormalise(vision.paint(own)).reshape(len(z), *reading.shape)
+            views[reading.name] = values.clamp(0, 255) if reading.read_as == "image" else values
+        return views
+
+    def decode(self, z: Tensor) -> Tensor:
+        rows = []
+        for reading, values in zip(self.readings, self.decode_views(z).values(), strict=True):
+            flat = values.flatten()
+            whole = reading.kind == "uint8"
+            packed = flat.round().clamp(0, 255).byte() if whole else flat.clone().view(torch.uint8)
+            rows.append(packed.reshape(len(z), -1))
+        return torch.cat(rows, 1)
+
+    def losses(
+        self, states: Tensor, noise: Tensor, highlight_weight: float = 0
+    ) -> tuple[Tensor, Tensor]:
+        each = zip(self.split(states), noise.split(self._sizes, 1), strict=True)
+        learned = [
+            vision.losses(values, own, highlight_weight * (reading.read_as == "image"))
+            for (reading, vision, values), own in each
+            if not reading.exact_size
+        ]
+        errors, divergences = zip(*learned, strict=True)
+        return torch.stack(errors).sum(0), torch.stack(divergences).sum(0)
