@@ -12,7 +12,9 @@ endif
 run: .venv/base
 	$(BIN)/wm run $(ARGS)
 
+# The tests start many processes, and each would compile the package where Python keeps no bytecode.
 test: .venv/dev
+	$(BIN)/python -m compileall -q worldmodels
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/dev
