@@ -1,9 +1,10 @@
 """Stable-Baselines3's SAC and PPO at their defaults, for as long as `wm run` took on each task.
 
-They run one at a time, or with --together on one core each. Run general.py first.
+They run one at a time, or with --together on one core each. First run general.py on this machine.
 """
 
 import argparse
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -12,11 +13,22 @@ import numpy as np
 import stable_baselines3
 import torch
 from general import EPISODES, FIRST_SEED, TASKS, saved
-from measuring import RESULTS, report
+from measuring import RESULTS, hardware, report
 from stable_baselines3.common.callbacks import ConvertCallback
 
 from worldmodels.seeding import TRAINING_SEEDS
 from worldmodels.store.metrics import read_rows
+
+
+def our_minutes(task: str) -> float:
+    """The longest that a run of the task took on this kind of machine."""
+    rows = [row for key, row in saved().items() if key[:3] == (task, str(TASKS[task]), "nothing")]
+    times = [
+        float(row["minutes"]) for row in rows if row["minutes"] and row["hardware"] == hardware()
+    ]
+    if not times:
+        sys.exit(f"No run of {task} has been timed on {hardware()}. Run general.py first.")
+    return max(times)
 
 
 def train(task: str, name: str, minutes: float, threads: int) -> dict[str, object]:
@@ -50,7 +62,7 @@ def main() -> None:
     with ProcessPoolExecutor(2 if options.together else 1) as pool:
         runs = []
         for task in options.tasks:
-            minutes = float(saved()[task, str(TASKS[task]), "nothing", "0"]["minutes"])
+            minutes = our_minutes(task)
             runs += [pool.submit(train, task, name, minutes, threads) for name in ("SAC", "PPO")]
         for each in runs:
             rows = [*read_rows(RESULTS / "peers.csv"), each.result()]
