@@ -24,14 +24,14 @@ def peak(*arguments):
 
 
 def test_ten_times_the_data_takes_about_the_same_memory():
-    """The larger files would take 245 MB and 200 MB if they were loaded whole."""
+    """The larger files would take 490 MB and 200 MB if they were loaded whole."""
     peaks = {}
-    for size in (4, 40):
+    for size in (8, 80):
         write(f"{size}.h5", size, (64, 64, 3), np.uint8)
-        write(f"z{size}.h5", 10 * size, (2, 128), np.float32, latent=True)
+        write(f"z{size}.h5", 5 * size, (2, 128), np.float32, latent=True)
         peaks[size] = np.array([
             peak("train-vae", f"{size}.h5", "-d", size),
             peak("convert", f"{size}.h5", "-d", size),
             peak("train-mem", f"z{size}.h5", "-d", f"m{size}"),
         ])  # fmt: skip
-    assert (peaks[40] < 1.15 * peaks[4]).all(), peaks
+    assert (peaks[80] < 1.15 * peaks[8]).all(), peaks

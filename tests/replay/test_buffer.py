@@ -69,7 +69,7 @@ EPISODES = st.lists(
 )
 
 
-@settings(max_examples=50)
+@settings(max_examples=120)
 @given(EPISODES, st.integers(6, 25), st.integers(1, 4), st.integers(1, 4))
 def test_it_holds_what_a_list_would(plan, size, stack, n):
     buffer = ReplayBuffer(2 * size, levels=2, stack=stack, n_step=n, discount=0.5, alpha=1, seed=0)
