@@ -3,14 +3,17 @@ from . import replay as replay
 from .agents.explorers import CarRacingAgent as CarRacingAgent
 from .agents.explorers import MoveNPushAgent as MoveNPushAgent
 from .agents.explorers import create_generating_agent as create_generating_agent
+from .api import compare as compare
 from .api import convert as convert
 from .api import dream as dream
 from .api import evaluate as evaluate
 from .api import export_keras as export_keras
 from .api import export_minari as export_minari
+from .api import export_onnx as export_onnx
 from .api import import_data as import_data
 from .api import init as init
 from .api import play_game as play_game
+from .api import predict as predict
 from .api import reanalyse as reanalyse
 from .api import record as record
 from .api import report as report

@@ -63,6 +63,7 @@ class Episode:
     source: int = 0  # for latents, the digest of the episode that was encoded
     per_step: Mapping[str, np.ndarray] = field(default_factory=dict)  # `[T, ...]` each
     per_episode: Mapping[str, float] = field(default_factory=dict)
+    success: bool | None = None  # if the environment says. It is not stored.
 
     def __len__(self) -> int:
         return len(self.rewards)

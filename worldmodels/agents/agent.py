@@ -5,10 +5,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 
-from worldmodels.agents.mind import MindPolicy
+from worldmodels.agents.mind import Mind, MindPolicy
 from worldmodels.agents.players import load_player
 from worldmodels.agents.rollout import PolicyOptions
+from worldmodels.dreams.planner import Planning, distance_to
 from worldmodels.envs.observation import Preprocessor
 from worldmodels.errors import WorldModelsError
 from worldmodels.models.actions import ActionCodec
@@ -21,16 +23,26 @@ ONE_EPISODE = np.arange(1)
 class Agent:
     """A trained agent for anyone's Gymnasium loop. It crops, resizes and repeats actions itself."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, plan: Planning | None = None, goal: Any = None) -> None:
         self._player = load_player(weights)
+        if plan is not None and not isinstance(self._player, Mind):
+            raise WorldModelsError("Only a world model's agent can plan.")
         self._preprocess = Preprocessor(self._player.task)
         self._codec = ActionCodec(self._player.task.action_space)
-        self.reset()
+        self._plan = plan
+        self.reset(goal)
 
-    def reset(self) -> None:
-        """Start an episode."""
+    def reset(self, goal: Any = None) -> None:
+        """Start an episode. One that plans can be given a new `goal`, a raw observation."""
+        if goal is not None:
+            if self._plan is None or not isinstance(self._player, Mind):
+                raise WorldModelsError("A goal needs an agent from load_agent(..., plan=True).")
+            self._preprocess.check(goal)
+            with torch.no_grad():
+                z, _ = self._player.vae.encode(torch.from_numpy(self._preprocess(goal)[None]))
+            self._plan = self._plan._replace(cost=distance_to(z))
         self._world = SimpleNamespace(task=self._player.task, raw=None)
-        self._policy = self._player.policy(PolicyOptions([0], [self._world]))
+        self._policy = self._player.policy(PolicyOptions([0], [self._world], plan=self._plan))
         self._steps = 0
         self._action = np.empty(0)
 

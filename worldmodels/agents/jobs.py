@@ -12,6 +12,7 @@ from worldmodels.agents.explorers import Explorers
 from worldmodels.agents.players import Player, load_player
 from worldmodels.agents.rollout import Policy, PolicyOptions, rollout
 from worldmodels.config.schema import General
+from worldmodels.dreams.planner import Planning
 from worldmodels.envs import making
 from worldmodels.envs.simulator import Simulator
 from worldmodels.episode import Episode
@@ -22,6 +23,7 @@ from worldmodels.workers.jobs import Shared
 from worldmodels.workers.threads import torch_threads
 
 GLANCE = 80  # decisions
+RECENT_EPISODES = 8
 
 # Kept from job to job, because some simulators take seconds to start.
 _simulators: dict[tuple[str, bool, bool], list[Simulator]] = {}
@@ -50,6 +52,7 @@ class Play:
     registration: Any = None
     hashed_options: bool = True  # or else the options take turns, as in older recordings
     scratch: Path | None = None  # a folder for long episodes' states, for a writer to read
+    plan: Planning | None = None
 
     def with_noise(self, scale: float) -> "Play":
         """The same scale in every episode. An episode's seed decides its noise."""
@@ -76,7 +79,7 @@ def play(workers: Workers, request: Play) -> Iterator[list[Episode]]:
 
 @dataclass(frozen=True)
 class PlaySteps:
-    """Whole episodes, one after another, until they add up to enough decisions."""
+    """Whole episodes, until they add up to enough decisions."""
 
     request: Play  # with no seeds; its `step_limit` cuts a long episode
     seeds: Callable[[int], int]  # of each episode, counted from 0
@@ -84,19 +87,24 @@ class PlaySteps:
     most: int  # the last episode is cut so as not to pass this
     round: int
     in_glances: int = 0  # so many decisions come first, in episodes that are cut early
+    side_by_side: int = 1  # at most; fewer once so many would overshoot
+    recent_lengths: Sequence[int] = ()
 
     def __call__(self) -> list[Episode]:
         player = _load(self.request.agent)
         episodes: list[Episode] = []
         played = 0
         while played < self.wanted:
-            limit = min(self.request.step_limit, self.most - played)
+            recent = [*self.recent_lengths, *map(len, episodes)][-RECENT_EPISODES:]
+            usual = float(np.mean(recent)) if recent else np.inf
+            count = min(max(int((self.wanted - played) / usual), 1), self.side_by_side)
+            limit = min(self.request.step_limit, (self.most - played) // count)
             if played < self.in_glances:
                 limit = min(limit, GLANCE)
-            job = replace(self.request, seeds=[self.seeds(len(episodes))], step_limit=limit)
-            (episode,) = _play_batch(player, job)
-            episodes.append(replace(episode, round=self.round))
-            played += len(episode)
+            seeds = [self.seeds(len(episodes) + n) for n in range(count)]
+            batch = _play_batch(player, replace(self.request, seeds=seeds, step_limit=limit))
+            episodes += [replace(episode, round=self.round) for episode in batch]
+            played += sum(map(len, batch))
         return episodes
 
 
@@ -139,7 +147,7 @@ def play_here(
 
     player = player or _load(job.agent)
     options = PolicyOptions(
-        job.seeds, simulators, job.noise, job.hold, job.exploring, job.controllers
+        job.seeds, simulators, job.noise, job.hold, job.exploring, job.controllers, job.plan
     )
     policy: Policy = (
         Explorers(player, simulators, job.hold, job.seeds)

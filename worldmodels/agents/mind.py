@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from torch import Tensor
 from worldmodels import seeding
 from worldmodels.agents.explorers import RandomAgent
 from worldmodels.agents.rollout import PolicyOptions
+from worldmodels.dreams.dream import Starts
+from worldmodels.dreams.planner import Guides, Planner
+from worldmodels.dreams.returns import Objective
 from worldmodels.envs import adapters
 from worldmodels.episode import Episode
 from worldmodels.models import checkpoints
@@ -37,6 +41,23 @@ class Mind:
             )
         self.controller = checkpoints.controller_from(controller, self.memory, self.codec)
         self.samples = bool(controller.meta.get("samples"))  # it has learned how widely to explore
+        self._agent = agent
+
+    @cached_property
+    def guides(self) -> Guides:
+        """For a planner. The rewards are clipped and capped as they were in training."""
+        agent = self._agent
+        settings = agent.meta["controller"].get("config", {})
+        clip = agent.meta["memory"].get("config", {}).get("reward_clip")
+        caps = settings.get("reward_cap")
+        objective = Objective(
+            clip and tuple(clip), caps and caps[-1], settings.get("cap_window", 1)
+        )
+        critic = None
+        if "critic" in agent.meta:
+            critic = checkpoints.critic_from(checkpoints.part_of(agent, "critic"))
+            objective = replace(objective, discount=agent.meta["critic"]["discount"] or 1.0)
+        return Guides(self.codec, self.controller, critic, objective)
 
     @torch.no_grad()
     def actions(self, features: Tensor) -> np.ndarray:
@@ -138,6 +159,11 @@ class MindPolicy:
         self._state = mind.memory.initial(len(options.seeds)).detach().clone()
         self._noise = None
         self._sampler = None
+        self._planners: list[Planner] = []
+        if options.plan is not None:
+            self._planners = [
+                Planner(mind.memory, mind.guides, options.plan) for _ in options.seeds
+            ]
         if options.noise is not None and mind.samples and options.controllers is None:
             self._sampler = Sampler(mind, options.noise, options.hold, options.seeds)
         elif options.noise is not None:
@@ -156,8 +182,18 @@ class MindPolicy:
 
     @torch.inference_mode()
     def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        mind = self._mind
         seen = self.features(states, rows)
+        actions = self._planned(seen, rows) if self._planners else self._steered(seen, rows)
+        self.remember(seen, actions, rows)
+        return actions.numpy()
+
+    def _planned(self, seen: Tensor, rows: np.ndarray) -> Tensor:
+        now = Starts(seen[:, : self._mind.memory.latent_dim], self._state[rows])
+        each = enumerate(rows)
+        return torch.cat([self._planners[row].decide(now.take(slice(n, n + 1))) for n, row in each])
+
+    def _steered(self, seen: Tensor, rows: np.ndarray) -> Tensor:
+        mind = self._mind
         if self._sampler is not None:
             outputs = self._sampler.outputs(seen, rows)
         elif self._controllers is None:
@@ -166,11 +202,8 @@ class MindPolicy:
             parameters = torch.from_numpy(self._controllers[rows])
             outputs = mind.controller.population(parameters, seen[:, None])[:, 0]
         if self._noise is None:
-            actions = mind.codec.actions(outputs)
-        else:
-            actions = self._noise.actions(outputs, rows)
-        self.remember(seen, actions, rows)
-        return actions.numpy()
+            return mind.codec.actions(outputs)
+        return self._noise.actions(outputs, rows)
 
     def annotate(self, episodes: list[Episode]) -> list[Episode]:
         return episodes if self._noise is None else self._noise.annotate(episodes)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from worldmodels import seeding
+from worldmodels.dreams.planner import Planning
 from worldmodels.envs.simulator import Simulator
 from worldmodels.episode import Ending, Episode
 from worldmodels.store.rows import Spool
@@ -29,6 +30,7 @@ class PolicyOptions:
     hold: int = 1
     exploring: bool = False  # as the learner does in its own training
     controllers: np.ndarray | None = None
+    plan: Planning | None = None
 
 
 def rollout(
@@ -124,4 +126,5 @@ class _Game:
             self._seed,
             per_step=per_step,
             per_episode=labels,
+            success=simulator.success,
         )

@@ -17,7 +17,7 @@ class Method(NamedTuple):
 
 METHODS = {
     "world_model": Method(
-        ("vae_training", "rnn_training", "ac_training", "es_training", "finish", "play"),
+        ("vae_training", "rnn_training", "ac_training", "es_training", "finish", "plan", "play"),
         DEFAULT_PRESET,
         "worldmodels.agents.mind:Mind",
     ),

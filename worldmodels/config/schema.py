@@ -37,6 +37,8 @@ _CAPPED = Ignored("es_training.reward_cap is not set", lambda es: es.reward_cap 
 _BY_EPISODES = Ignored("recording.steps is set", lambda recording: recording.steps)
 _BY_EPOCHS = Ignored("rnn_training.carry_on is set", lambda rnn: rnn.carry_on)
 _CARRIED = Ignored("rnn_training.carry_on is not set", lambda rnn: not rnn.carry_on)
+_DREAMT = Ignored('ac_training.world is "real"', lambda ac: ac.world == "real")
+_BY_STEPS = Ignored("recording.steps is not set", lambda recording: not recording.steps)
 Layers = Annotated[tuple[Width, ...], Field(max_length=8), LISTED]
 
 
@@ -113,9 +115,11 @@ class General(Section):
 class RecordingSettings(Section):
     episodes: Annotated[ByRound[Size], _BY_EPISODES] = (100,)
     steps: ByRound[Size] | None = None
+    side_by_side: Annotated[int, Field(ge=1, le=64), NUMBER, _BY_STEPS] = 1
     noise: tuple[Amount, Amount] = (0.05, 0.6)
     hold: Size = 1
     stall_limit: Count = 0
+    stall_factor: Annotated[Amount, _BY_STEPS] = 0.0
     reset_options: tuple[dict[str, JsonValue], ...] = ()
     chunk_size: Annotated[int, Field(ge=1, le=4096), NUMBER] | None = None
     state_dtype: Literal["uint8", "float16", "float32", "float64"] | None = None
@@ -181,17 +185,18 @@ class RnnTraining(Training):
 
 class AcTraining(Section):
     updates: ByRound[Count] = (0,)
-    dreams: Size = 128
-    horizon: Size = 4
+    world: Annotated[Literal["dream", "real"], Shapes(optional=True)] = "dream"
+    dreams: Annotated[Size, _DREAMT] = 128
+    horizon: Annotated[Size, _DREAMT] = 4
     recency: Amount = 2.0
     discount: Annotated[float, Field(gt=0, lt=1), NUMBER] = 0.996
     trace: Share = 0.95
     learning_rate: Rate = 1.5e-3
     entropy_gap: tuple[Amount, Amount] = (0.35, 1.45)
-    critic: bool = True
+    critic: Annotated[bool, _DREAMT] = True
     critic_layers: Annotated[Layers, Shapes()] = (128, 128)
     critic_learning_rate: Rate = 3e-3
-    caution: Amount = 1.0
+    caution: Annotated[Amount, _DREAMT] = 1.0
 
 
 class EsTraining(_Part):
@@ -258,6 +263,12 @@ class Run(Section):
     tensorboard: bool = False
 
 
+class Plan(Section):
+    horizon: Annotated[int, Field(ge=1, le=1000), NUMBER] | None = None
+    candidates: Annotated[int, Field(ge=8, le=100_000), NUMBER] = 128
+    iterations: Size = 2
+
+
 class Playing(Section):
     keys: dict[str, Annotated[tuple[Real, ...], LISTED]] = Field(default_factory=dict)
 
@@ -272,6 +283,7 @@ class Config(Section):
     ac_training: AcTraining = AcTraining()
     es_training: EsTraining = EsTraining()
     finish: Annotated[Finish, Affects.CLOSING] = Finish()
+    plan: Annotated[Plan, Affects.SCORE | Affects.CLOSING] = Plan()
     replay: Replay = Replay()
     learning: Learning = Learning()
     c51: C51 = C51()

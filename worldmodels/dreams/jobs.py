@@ -82,7 +82,10 @@ def dream_returns(
         trajectory = imagine_fused(memory, *arguments)
     else:
         trajectory = imagine(memory, *arguments)
-    value = models.critic(features_of(memory, *trajectory.state)) if models.critic else 0.0
+    value: Tensor | float = 0.0
+    if models.critic is not None:
+        last = features_of(memory, *trajectory.state)
+        value = models.critic(last, policy(trial.horizon - 1, last))
     return returns(trajectory, trial.objective, value).view(len(candidates), count)
 
 

@@ -29,7 +29,7 @@ class Preprocessor:
         self._crop = parse_crop(task.crop_range)
         self._clean = adapters.named(given.registered_id(task.env_id)).clean_frame
         self._images = {
-            view.name: Preprocessor(_alone(view, task))
+            view.name: Preprocessor(alone(view, task))
             for view in task.readings
             if view.read_as == "image"
         }
@@ -51,7 +51,7 @@ class Preprocessor:
         if task.views:
             expected = {view.name: _raw_shape(view) for view in task.views}
         elif expected is None:
-            expected = _described_shape(task)
+            expected = described_shape(task)
         if isinstance(expected, dict):
             for key, shape in expected.items():
                 _check_array(self.part(observation, key), shape, f"The observation's {key!r}")
@@ -112,20 +112,24 @@ class Preprocessor:
 
     def frame(self, observation: Any) -> np.ndarray:
         """The whole image as uint8 `[height, width, 1 or 3]`."""
-        task = self._task
         observation = self._chosen(observation)
         image = np.asarray(None if isinstance(observation, Mapping | tuple) else observation)
+        return self._to_bytes(self.arranged(image))
+
+    def arranged(self, image: np.ndarray) -> np.ndarray:
+        """Its newest frame, as `[height, width, 1 or 3]`."""
         if not is_image(image.shape) and grids.is_colour_stack(image.shape):
             image = grids.newest_frame(image)
         if not is_image(image.shape):
-            hint = " This agent looks at the screen: pass it env.render()." if task.rendered else ""
-            raise WorldModelsError(f"Expected an image but got shape {image.shape}.{hint}")
+            rendered = self._task.rendered
+            screen = " This agent looks at the screen: pass it env.render()." if rendered else ""
+            raise WorldModelsError(f"Expected an image but got shape {image.shape}.{screen}")
         if image.ndim == 2:
             image = image[..., None]
         elif image.shape[2] not in CHANNELS:
             # Four channels first are a stack of frames, not RGBA, and the newest comes last.
             image = image[-3:].transpose(1, 2, 0)
-        return self._to_bytes(image[..., :3])
+        return image[..., :3]
 
     def _image(self, observation: Any) -> np.ndarray:
         task = self._task
@@ -154,7 +158,7 @@ class Preprocessor:
         return np.rint(scaled).clip(0, 255).astype(np.uint8)
 
 
-def _alone(image: Reading, task: Task) -> Task:
+def alone(image: Reading, task: Task) -> Task:
     """The task in which that image is the whole observation."""
     own = {"state_shape": image.shape, "pixel_range": (*image.low, *image.high)}
     return task.model_copy(update=own | {"views": (), "observation_key": ""})
@@ -220,7 +224,7 @@ def _as_float32(values: Any) -> np.ndarray:
         return np.asarray(values, np.float32)
 
 
-def _described_shape(task: Task) -> tuple[int, ...] | None:
+def described_shape(task: Task) -> tuple[int, ...] | None:
     """The shape in Gymnasium's text for the space, which is all that older agents hold."""
     name = task.observation_key.rpartition("/")[2]
     start = re.escape(f"{name!r}: ") if name else "^"

@@ -95,6 +95,17 @@ def reading(name: str, space: Any, way: ReadAs, image_shape: tuple[int, ...]) ->
     return result
 
 
+def space_of_data(example: np.ndarray, bounds: tuple[float, float] | None) -> gym.Space:
+    """The space that an environment with such observations would declare."""
+    if example.dtype.kind == "b":
+        return gym.spaces.Box(0, 1, example.shape, np.uint8)
+    if bounds is None:
+        bounds = (0, 255) if example.dtype == np.uint8 else (-np.inf, np.inf)
+    whole = example.dtype.kind in "iu" and all(float(bound).is_integer() for bound in bounds)
+    dtype: Any = np.int64 if whole else np.float64
+    return gym.spaces.Box(*bounds, example.shape, dtype)
+
+
 def _is_whole(space: Any) -> bool:
     return space.dtype.kind in "biu"
 

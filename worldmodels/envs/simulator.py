@@ -38,6 +38,7 @@ class Simulator:
         self.observation: Any = None  # what the latest state was made from: that, or a drawing
         self._levels = general.levels
         self.labels: dict[str, float] = {}
+        self.success: bool | None = None  # of this episode so far, if the environment says
 
     def _make(self, general: General, **options: bool) -> Adapter:
         return self._guard.call(partial(make_env, general, **options))
@@ -76,6 +77,7 @@ class Simulator:
         if given := {**(options or {}), **self.labels}:
             reset = partial(reset, options=given)
         self._guard.step = 0
+        self.success = None
         self._guard.doing(f"at the reset of the episode with seed {seed}")
         observation, _ = self._guard.call(reset)
         state = self._look(observation)
@@ -88,7 +90,11 @@ class Simulator:
         total = 0.0
         for _ in range(self._repeat):
             self._guard.step += self.env.repeat
-            observation, reward, terminated, truncated, _ = self._guard.call(self.env.step, value)
+            observation, reward, terminated, truncated, info = self._guard.call(
+                self.env.step, value
+            )
+            if info and isinstance(info, Mapping):
+                self._note_success(info)
             total += float(reward)
             if not abs(total) <= FLOAT32_MAX:
                 raise self._refusal(f"a reward of {total}")
@@ -98,6 +104,13 @@ class Simulator:
             if terminated or truncated:
                 break
         return self._look(observation), total, Ending.of(terminated, truncated)
+
+    def _note_success(self, info: Mapping[str, Any]) -> None:
+        """As their users count them: `is_success` at the end, and `success` at any step."""
+        if "is_success" in info:
+            self.success = bool(np.all(info["is_success"]))
+        elif "success" in info:
+            self.success = bool(self.success or np.all(info["success"]))
 
     def _look(self, observation: Any) -> np.ndarray:
         self.raw = self.env.look(observation)

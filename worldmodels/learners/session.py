@@ -3,8 +3,6 @@
 import time
 from collections import defaultdict
 
-import numpy as np
-
 from worldmodels import seeding
 from worldmodels.config.roles import Affects
 from worldmodels.config.schema import Config
@@ -17,7 +15,7 @@ from worldmodels.models import checkpoints, descent
 from worldmodels.progress import bar, log
 from worldmodels.replay.training_buffer import TrainingBuffer
 from worldmodels.runs.folder import STATE_FILE, RunFolder
-from worldmodels.runs.validation import keep_if_best, verdict
+from worldmodels.runs.validation import figures_of, keep_if_best, verdict
 from worldmodels.store import weights
 from worldmodels.weights import Weights, prefixed
 
@@ -165,10 +163,9 @@ class Session:
         row |= {"times_sampled": self._buffer.statistics()["sampled_before_eviction"], "best": 1}
         line = f"{experience.frames:,} frames, {experience.games:,} games"
         if episodes:
-            returns = np.array([episode.score for episode in episodes])
-            row |= {"return_mean": float(returns.mean()), "return_std": float(returns.std())}
-            row["best"] = int(returns.mean() >= record)
-            line = f"{line}: {verdict(returns, record)}"
+            figures = figures_of(run, episodes)
+            row |= figures | {"best": int(figures["return_mean"] >= record)}
+            line = f"{line}: {verdict(figures, record)}"
         log.info(line)
         run.logs.add("learning", [row], key=["batches"])
         self._validated = self._batches

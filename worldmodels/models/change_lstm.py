@@ -25,6 +25,7 @@ class ChangeLstm(Memory):
     """
 
     change_std: Tensor
+    extra_inputs = 0  # for each latent
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class ChangeLstm(Memory):
         self.n_gaussians = n_gaussians
         self.register_buffer("change_std", torch.ones(latent_dim))
         self.standardise = Standardise(latent_dim)
-        self.dense = dense(self.n_inputs, input_layers)
+        self.dense = dense(self.n_inputs + self.extra_inputs * latent_dim, input_layers)
         self.lstm = nn.LSTM(width, hidden_units, batch_first=True)
         self.lstm.get_parameter("bias_ih_l0").data[hidden_units : 2 * hidden_units] += 1
         self.joint = dense(width + hidden_units, [width])
@@ -61,18 +62,19 @@ class ChangeLstm(Memory):
         return state[:, : self.hidden_units]
 
     def step(self, state: Tensor, z: Tensor, action: Tensor) -> tuple[Tensor, Expectation]:
-        x = self._embed(z, action)
-        h, c = torch.lstm_cell(x, state.chunk(2, -1), *self.lstm.parameters())
-        return torch.cat([h, c], -1), self._predict(z, x, h)
+        x = self._embed(state, z, action)
+        h, c = torch.lstm_cell(x, self._cells(state), *self.lstm.parameters())
+        return self._state(h, c, z), self._predict(z, x, h)
 
     def advance(self, state: Tensor, z: Tensor, action: Tensor) -> Tensor:
-        x = self._embed(z, action)
-        return torch.cat(torch.lstm_cell(x, state.chunk(2, -1), *self.lstm.parameters()), -1)
+        x = self._embed(state, z, action)
+        h, c = torch.lstm_cell(x, self._cells(state), *self.lstm.parameters())
+        return self._state(h, c, z)
 
     def unroll(self, state: Tensor, z: Tensor, actions: Tensor) -> tuple[Tensor, Expectation]:
-        x = self._embed(z, actions)
-        h, last = self.lstm(x, tuple(half.contiguous() for half in state[None].chunk(2, -1)))
-        return torch.cat(last, -1)[0], self._predict(z, x, h)
+        x = self._embed(state, z, actions)
+        each, (h, c) = self.lstm(x, tuple(half[None].contiguous() for half in self._cells(state)))
+        return self._state(h[0], c[0], z[:, -1]), self._predict(z, x, each)
 
     @torch.no_grad()
     def fit_units(self, units: Units, *, trained: bool) -> None:
@@ -83,7 +85,14 @@ class ChangeLstm(Memory):
         unit = float(self.reward_std if trained else sizes.mean())
         self.reward_std.fill_(max(unit, float(sizes.max()) / self.bins.reach, 1e-8))
 
-    def _embed(self, z: Tensor, actions: Tensor) -> Tensor:
+    def _cells(self, state: Tensor) -> tuple[Tensor, ...]:
+        return state.chunk(2, -1)
+
+    def _state(self, h: Tensor, c: Tensor, z: Tensor) -> Tensor:
+        return torch.cat([h, c], -1)
+
+    def _embed(self, state: Tensor, z: Tensor, actions: Tensor) -> Tensor:
+        """Of one step `[B, ...]`, or of several `[B, T, ...]`."""
         return self.dense(self.inputs(self.standardise(z), actions))
 
     def _predict(self, z: Tensor, x: Tensor, h: Tensor) -> Expectation:

@@ -14,9 +14,9 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.models import descent
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import Controller
-from worldmodels.models.critic import Critic
+from worldmodels.models.critic import Critic, new_critic
 from worldmodels.models.kinds import Sizes, new_controller, new_memory, new_vae
-from worldmodels.models.memory import Memory
+from worldmodels.models.memory import Memory, feature_count
 from worldmodels.models.vision import Vision
 from worldmodels.views import readings_in
 from worldmodels.weights import Weights, check_pair, prefixed
@@ -39,11 +39,11 @@ def controller_from(weights: Weights, memory: Memory, codec: ActionCodec) -> Con
 
 
 def critic_from(weights: Weights) -> Critic:
-    return restore(lambda sizes: Critic(**sizes), weights)
+    return restore(new_critic, weights)
 
 
 def controller_sizes(memory: Memory, codec: ActionCodec) -> dict[str, int]:
-    return {"n_features": memory.latent_dim + memory.hidden_units, "n_outputs": codec.n_outputs}
+    return {"n_features": feature_count(memory), "n_outputs": codec.n_outputs}
 
 
 def restore(new: Callable[[Sizes], Model], weights: Weights) -> Model:
@@ -113,12 +113,23 @@ def check_configured_shape(vae: Weights, general: General) -> None:
         )
 
 
-def bundle(vae: Weights, memory: Weights, controller: Weights) -> Weights:
-    """A whole agent as one file's worth of weights."""
+def critic_in(control_state: Weights) -> Weights:
+    """The running average of the critic that `train-ac` has saved."""
+    arrays = control_state.under("critic.average")
+    meta = {"model": control_state.meta["critic"], "discount": control_state.meta.get("discount")}
+    return Weights("critic", arrays, meta)
+
+
+def bundle(
+    vae: Weights, memory: Weights, controller: Weights, critic: Weights | None = None
+) -> Weights:
+    """A whole agent as one file's worth of weights. The critic is for planning."""
     check_pair(memory.origin, memory.meta.get("vae"), vae, "wm train-mem")
     check_pair(controller.origin, controller.meta.get("vae"), vae, "wm train-es")
     check_pair(controller.origin, controller.meta.get("memory"), memory, "wm train-es")
     parts = dict(zip(PARTS, (vae, memory, controller), strict=True))
+    if critic is not None:
+        parts["critic"] = critic
     arrays = {k: v for name, part in parts.items() for k, v in prefixed(name, part.arrays).items()}
     meta = {name: part.meta for name, part in parts.items()}
     return Weights("agent", arrays, meta, controller.origin)

@@ -63,16 +63,16 @@ class Categorical:
 
     def entropy(self, outputs: Tensor, spread: Tensor, noise: Tensor) -> Tensor:
         """Of an action's mean choice, `[...]`."""
-        logs = self._log_chances(outputs)
+        logs = self.log_chances(outputs)
         return -(logs.exp() * logs).sum(-1) / len(self._codec.choices)
 
     def target_entropy(self, gap: float) -> float:
         return float(np.log(self._codec.choices).mean()) * math.exp(-DISCRETE_STEEPNESS * gap)
 
     def log_prob(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        return (self._log_chances(outputs) * self._codec.features(actions)).sum(-1)
+        return (self.log_chances(outputs) * self._codec.features(actions)).sum(-1)
 
-    def _log_chances(self, outputs: Tensor) -> Tensor:
+    def log_chances(self, outputs: Tensor) -> Tensor:
         """Of every option of every choice, side by side."""
         parts = zip(outputs.split(self._codec.widths, -1), self._codec.choices, strict=True)
         padded = (torch.nn.functional.pad(part, (size - part.shape[-1], 0)) for part, size in parts)

@@ -24,6 +24,11 @@ def keras_models(vae: Weights) -> dict[str, Any]:
     """The encoder and the decoder, by those names."""
     if ":" in (kind := vae.meta["model"].get("kind", "")):
         raise WorldModelsError(f"Only the built-in kinds of V can go to Keras, not {kind}.")
+    if kind in ("sprites", "scene"):
+        raise WorldModelsError(
+            f"A V of the kind {kind!r} cannot go to Keras. Use `wm export --onnx`, or train one "
+            'with vae_training.kind = "conv".'
+        )
     if vae.meta["model"].get("views"):
         raise WorldModelsError("Only a V of one image or one vector can go to Keras.")
     try:

@@ -17,8 +17,11 @@ from worldmodels.models.controller import Controller, LinearController, MlpContr
 from worldmodels.models.keypoints import KeypointVae
 from worldmodels.models.mdn_rnn import MdnLstm
 from worldmodels.models.memory import Memory
+from worldmodels.models.motion_lstm import MotionLstm
 from worldmodels.models.multi_view import MultiView
 from worldmodels.models.patches import PatchVae
+from worldmodels.models.scene import SceneVae
+from worldmodels.models.sprites import SpriteVision
 from worldmodels.models.vae import ConvVae, DenseVae, Numbers, PlanesVae
 from worldmodels.models.vision import Vision
 from worldmodels.task import ActionSpace
@@ -34,8 +37,10 @@ KINDS: dict[type, dict[str, Any]] = {
         "conv": ConvVae,
         "patches": PatchVae,
         "keypoints": KeypointVae,
+        "sprites": SpriteVision,
+        "scene": SceneVae,
     },
-    Memory: {"mdn_lstm": MdnLstm, "change_lstm": ChangeLstm},
+    Memory: {"mdn_lstm": MdnLstm, "change_lstm": ChangeLstm, "motion_lstm": MotionLstm},
     Controller: {"linear": LinearController, "mlp": MlpController},
 }
 

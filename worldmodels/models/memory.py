@@ -136,6 +136,10 @@ class Memory(nn.Module):
         """h, which C sees of the state, `[B, H]`."""
         raise NotImplementedError
 
+    def _seen(self, z: Tensor, state: Tensor) -> Tensor:
+        """All that C sees, beginning with z: `[B, F]`."""
+        return torch.cat([z, self.features(state)], -1)
+
     def inputs(self, z: Tensor, action: Tensor) -> Tensor:
         """z beside the action, one-hot or scaled to [-1, 1]: `[..., n_inputs]`."""
         return torch.cat([z, self.codec.features(action)], -1)
@@ -175,7 +179,13 @@ class Memory(nn.Module):
 
 def features_of(memory: Memory, z: Tensor, state: Tensor) -> Tensor:
     """[z, h], which C sees, `[B, F]`."""
-    return torch.cat([z, memory.features(state)], -1)
+    return memory._seen(z, state)
+
+
+def feature_count(memory: Memory) -> int:
+    """F"""
+    z = torch.zeros(1, memory.latent_dim, device=memory.device)
+    return features_of(memory, z, memory.initial(1)).shape[1]
 
 
 def watch(memory: Memory, z: Tensor, actions: Tensor, state: Tensor | None = None) -> Tensor:

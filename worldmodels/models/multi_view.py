@@ -40,6 +40,11 @@ class MultiView(Vision):
             if reading.read_as != "image":
                 vision.standardise(values.float())
 
+    def study(self, frames: Tensor, following: Tensor) -> None:
+        for now, later in zip(self.split(frames), self.split(following), strict=True):
+            if now.reading.read_as == "image":
+                now.vision.study(now.values, later.values)
+
     def encode(self, states: Tensor) -> tuple[Tensor, Tensor]:
         each = [vision.encode(values) for _, vision, values in self.split(states)]
         means, log_vars = zip(*each, strict=True)

@@ -37,6 +37,9 @@ class Vision(nn.Module):
         self.offset.copy_(vectors.mean(0))
         self.scale.copy_(torch.where(deviation > 1e-6, deviation, 1.0))
 
+    def study(self, frames: Tensor, following: Tensor) -> None:
+        """Before any training, an image's V is shown some frames, each with the one after it."""
+
     def normalise(self, states: Tensor) -> Tensor:
         x = states.to(torch.float32, copy=True).sub_(self.offset).div_(self.scale)
         return x.permute(0, 3, 1, 2) if self.pixels else x

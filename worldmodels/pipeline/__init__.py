@@ -32,8 +32,11 @@ def run(folder: RunFolder, pipe: Path | None) -> dict[str, Any]:
     else:
         run_rounds(folder)
         curve = learning_curve(folder.logs.rows("rounds"), config)
-    save_figure(folder.path / "learning_curve.png", curve)
     result: dict[str, Any] = {"run_dir": str(folder.path)}
+    if config.method.learner or folder.controller.exists() or folder.best.exists():
+        save_figure(folder.path / "learning_curve.png", curve)
+    else:
+        result["controller"] = None
     if config.has_critic_stage:
         result |= _steps_played(folder)
     if config.general.game_name and (episodes := config.run.eval_episodes):

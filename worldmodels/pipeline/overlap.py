@@ -27,7 +27,7 @@ from worldmodels.runs.rationed import ration_for
 from worldmodels.stages.carry_mem import carry_mem, plan_memory, save_memory
 from worldmodels.stages.convert import convert
 from worldmodels.stages.evolve_read_out import evolve_read_out
-from worldmodels.stages.record_steps import add_steps, opened_recording, plan_steps
+from worldmodels.stages.record_steps import Held, add_steps, opened_recording, plan_steps
 from worldmodels.stages.train_ac import plan_control, save_control
 from worldmodels.store import metrics
 from worldmodels.store.writer import EpisodeWriter
@@ -94,7 +94,8 @@ def _plan_next(run: RunFolder, writer: EpisodeWriter | None, history: History) -
     number = run.round + 1
     steps = None
     if writer is not None:
-        steps = plan_steps(run, writer, number, history.steps)
+        held = Held(history.lengths, history.at_steps(history.rewards))
+        steps = plan_steps(run, writer, number, held)
     return partial(_next_round, steps, run.load("vae"), plan_memory(run, number), history)
 
 

@@ -4,8 +4,8 @@ from worldmodels.agents.jobs import task_of
 from worldmodels.envs import adapters
 from worldmodels.errors import WorldModelsError
 from worldmodels.pipeline import overlap, stages
-from worldmodels.progress import log
-from worldmodels.runs.folder import RunFolder, require
+from worldmodels.progress import bar, hushed, log
+from worldmodels.runs.folder import NO_CONTROLLER, RunFolder, require
 from worldmodels.runs.validation import check_eval_env
 from worldmodels.stages.finish import finish
 from worldmodels.store.recording import Recording
@@ -19,6 +19,11 @@ def run_rounds(run: RunFolder) -> None:
         raise WorldModelsError("A finish needs a simulator: set finish.epochs = 0.")
     check_eval_env(run)
     _check_actions(run)
+    if not config.general.game_name:
+        settle(run.rollouts)
+        if not (run.controller.exists() or run.has_signal()):
+            _train_model_only(run)
+            return
     if overlap.suits(config):
         overlap.run_rounds(run)
     while not run.finished:
@@ -31,6 +36,19 @@ def run_rounds(run: RunFolder) -> None:
     if config.finish.epochs:
         with run.timing("finish"):
             finish(run)
+
+
+def _train_model_only(run: RunFolder) -> None:
+    log.warning(f"V and M are trained, but no controller. {NO_CONTROLLER}")
+    done = run.round - 1 + run.evolved
+    with bar("learn", run.config.rounds, "rounds", done) as progress, hushed():
+        while not run.finished:
+            stages.begin_round(run)
+            with run.timing("train_mem"):
+                stages.train_mem(run)
+            run.evolved = True
+            run.save()
+            progress.update()
 
 
 def _check_actions(run: RunFolder) -> None:

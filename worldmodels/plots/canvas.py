@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from worldmodels.errors import WorldModelsError
 from worldmodels.store.atomic import write_bytes
 
+FORMATS = (".png", ".pdf", ".svg")
 GAP = 2  # pixels between the cells of a grid
 
 
@@ -38,5 +40,14 @@ def png_of(figure: Figure) -> bytes:
 
 
 def save_figure(path: Path, figure: Figure) -> Path:
-    write_bytes(path, png_of(figure))
+    if (suffix := path.suffix.lower()) in FORMATS[1:]:
+        figure.savefig(drawing := io.BytesIO(), format=suffix[1:])
+        write_bytes(path, drawing.getvalue())
+    else:
+        write_bytes(path, png_of(figure))
     return path
+
+
+def check_picture_path(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS or path.is_dir():
+        raise WorldModelsError(f"A picture is a .png, .pdf or .svg file, which {path} is not.")

@@ -3,13 +3,17 @@
 import csv
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from worldmodels.config.schema import Config
 from worldmodels.store.metrics import best_row, column
 
+Row = Mapping[str, str]
+Rows = Sequence[Row]
 # What the literature calls our environments, and the works to mark on their curves.
 _TASKS = {"CarRacing-v3": "CarRacing-v0", "VizdoomTakeCover-v1": "TakeCover"}
 _MARKED = (
@@ -29,65 +33,77 @@ def published_scores(env_id: str) -> dict[str, float]:
     }
 
 
-def learning_curve(rows: Sequence[Mapping[str, str]], config: Config) -> Figure:
+def learning_curve(rows: Rows, config: Config) -> Figure:
     """From the rows of rounds.csv."""
-    if config.has_critic_stage:
-        return _by_steps(rows, config) if config.general.game_name else _dreamt(rows)
-    rounds, mean, std, dream, real = (
-        column(rows, name)
-        for name in ("round", "return_mean", "return_std", "dream_score", "real_score")
-    )
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    finished = column(rows, "finish") == 1
-    rounds = rounds + finished / 2
-    for place in zip(rounds[finished], mean[finished], strict=True):
-        left.annotate("real\nfinish", place, (0, -36), textcoords="offset points", ha="center")
-    left.errorbar(rounds, mean, std, marker="o", capsize=3, label="mean ± deviation")
-    if (best := best_row(rows)) is not None:
-        left.plot(
-            rounds[best], mean[best], "*", markersize=16, zorder=3, label=f"best: {mean[best]:.1f}"
-        )
-    published = published_scores(config.general.game_name).items()
-    for (work, score), style in zip(published, ("--", ":"), strict=False):
-        left.axhline(score, color="dimgrey", linestyle=style, label=f"{work}: {score:g}")
-    left.set(title="Real validation episodes", ylabel="return")
-    right.plot(rounds, real, marker="o", label="real")
-    right.plot(rounds, dream, marker="o", label="dream")
-    horizon = config.es_training.horizon
-    right.set(title="What the dream promised", ylabel=f"return over {horizon} steps")
-    for axes in (left, right):
-        axes.set_xlabel("round")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    finishes = [row for row in rows if row.get("finish")]
+    rounds = [row for row in rows if not row.get("finish")]
+    best = None if (place := best_row(rows)) is None else rows[place]
+    widths = [8.0] if config.has_critic_stage else [5.0, 5.0]
+    if finishes:
+        widths.insert(1, 1.8)
+    figure = Figure(figsize=(sum(widths), 4), layout="constrained")
+    first, *others = figure.subplots(1, len(widths), squeeze=False, width_ratios=widths)[0]
+    if not config.has_critic_stage:
+        _by_rounds(first, rounds, best, config)
+        _promises(others[-1], rounds, config)
+    elif config.general.game_name:
+        _by_steps(first, rounds, best, config)
+    else:
+        _dreamt(first, rounds)
+    if finishes:
+        others[0].sharey(first)
+        _finishes(others[0], finishes, best)
+    for axes in first, *others:
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right", framealpha=0.6, fontsize="small")
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(loc="lower right", framealpha=0.6, fontsize="small")
     return figure
 
 
-def _by_steps(rows: Sequence[Mapping[str, str]], config: Config) -> Figure:
-    steps, played, mean, std = (
-        column(rows, name) for name in ("env_steps", "train_return", "return_mean", "return_std")
-    )
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(steps, played, label="recent episodes, exploring")
-    axes.errorbar(steps, mean, std, fmt="o", capsize=3, label="validation: mean ± deviation")
-    if (best := best_row(rows)) is not None:
-        axes.plot(steps[best], mean[best], "*", ms=16, zorder=3, label=f"kept: {mean[best]:.1f}")
+def _validations(axes: Axes, x: Any, rows: Rows, best: Row | None, style: str, label: str) -> None:
+    mean = column(rows, "return_mean")
+    axes.errorbar(x, mean, column(rows, "return_std"), fmt=style, capsize=3, label=label)
+    for place in (place for place, row in enumerate(rows) if row is best):
+        axes.plot(x[place], mean[place], "r*", ms=16, zorder=3, label=f"kept: {mean[place]:.1f}")
+
+
+def _by_rounds(axes: Axes, rows: Rows, best: Row | None, config: Config) -> None:
+    _validations(axes, column(rows, "round"), rows, best, "o-", "mean ± deviation")
+    published = published_scores(config.general.game_name).items()
+    for (work, score), style in zip(published, ("--", ":"), strict=False):
+        axes.axhline(score, color="dimgrey", linestyle=style, label=f"{work}: {score:g}")
+    axes.set(title="Real validation episodes", xlabel="round", ylabel="return")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _promises(axes: Axes, rows: Rows, config: Config) -> None:
+    for world in "real", "dream":
+        axes.plot(column(rows, "round"), column(rows, f"{world}_score"), marker="o", label=world)
+    axes.set(title="What the dream promised", xlabel="round")
+    axes.set_ylabel(f"return over {config.es_training.horizon} steps")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _finishes(axes: Axes, rows: Rows, best: Row | None) -> None:
+    """They are no rounds: they evolve in reality, and may be validated on other episodes."""
+    places = range(len(rows))
+    _validations(axes, places, rows, best, "o", "")
+    axes.set_xticks(places, [f"{number:.0f}" for number in column(rows, "round")])
+    axes.set(title="Real finish", xlabel="after round", xlim=(-1, len(rows)))
+    axes.tick_params(labelleft=False)
+
+
+def _by_steps(axes: Axes, rows: Rows, best: Row | None, config: Config) -> None:
+    steps = column(rows, "env_steps")
+    axes.plot(steps, column(rows, "train_return"), label="recent episodes, exploring")
+    _validations(axes, steps, rows, best, "o", "validation: mean ± deviation")
     if (goal := config.run.stop_at) is not None:
         axes.axhline(goal, color="dimgrey", linestyle="--", label=f"stops at {goal:g}")
     axes.set(xlabel="real steps, without validation", ylabel="return", xlim=(0, None))
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.grid(alpha=0.3)
-    axes.legend(framealpha=0.6, fontsize="small")
-    return figure
 
 
-def _dreamt(rows: Sequence[Mapping[str, str]]) -> Figure:
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.subplots()
+def _dreamt(axes: Axes, rows: Rows) -> None:
     axes.plot(column(rows, "round"), column(rows, "dream_score"), ".-")
     axes.set(title="With no simulator, only the dream can tell", xlabel="round")
     axes.set_ylabel("discounted return in the dream")
-    axes.grid(alpha=0.3)
-    return figure

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from worldmodels.episode import Ending, Episode
 from worldmodels.models.layers import Units
-from worldmodels.models.memory import Memory
+from worldmodels.models.memory import Memory, feature_count, features_of
 from worldmodels.models.memory_loss import Batch
 from worldmodels.task import Task
 
@@ -40,6 +40,7 @@ class History:
     lengths: np.ndarray  # [E]
     endings: np.ndarray  # [E]
     has_final: np.ndarray  # [E]
+    variances: np.ndarray  # [E, Z], of V's posterior
 
     @classmethod
     def of(cls, task: Task, vae: str, episodes: Sequence[Episode]) -> "History":
@@ -59,6 +60,7 @@ class History:
             np.array([len(episode) for episode in episodes]),
             np.array([episode.ending for episode in episodes]),
             np.array([episode.final_state is not None for episode in episodes]),
+            np.array([np.exp(episode.states[:, 1]).mean(0) for episode in episodes], np.float32),
         )
 
     def extended(self, episodes: Sequence[Episode]) -> "History":
@@ -103,11 +105,14 @@ class History:
     def units(self, device: torch.device) -> Units:
         z = torch.from_numpy(self.z)
         std, mean = torch.std_mean(z, 0, correction=0)
-        std = std.clamp(min=MIN_STD)
+        # Or a latent that V does not use would be magnified to look like any other.
+        noise = torch.from_numpy(np.sqrt(self.variances.mean(0)))
+        std = std.clamp(min=MIN_STD).maximum(noise)
         changes = z.diff(dim=0)
         changes[self.firsts[1:] - 1] = 0  # from one episode into the next
         # Measured from 0, not from their mean: a clock's change never varies, but must be learned.
         change_std = (changes.norm(dim=0) / self.steps**0.5).clamp(min=MIN_STD * std)
+        change_std = change_std.maximum(noise / 2)
         rewards = torch.from_numpy(self.at_steps(self.rewards))
         return Units(*(x.to(device) for x in (mean, std, change_std, rewards)))
 
@@ -121,12 +126,18 @@ class History:
         size = self.lengths[episode]
         return Places(episode, (place - ends[episode] + size).clip(0, np.maximum(size - length, 0)))
 
+    def rows(self, places: Places, length: int) -> np.ndarray:
+        """Of each window's steps and of the one after, `[B, T + 1]`. An episode's last repeats."""
+        episode = places.episode[:, None]
+        steps = places.step[:, None] + np.arange(length + 1)
+        return self.firsts[episode] + np.minimum(steps, self.lengths[episode])
+
     def windows(self, places: Places, length: int, state: Tensor) -> Batch:
         """From those places, at which M has that `state`. None spans two episodes."""
         episode = places.episode[:, None]
         size = self.lengths[episode]
         steps = places.step[:, None] + np.arange(length + 1)
-        rows = self.firsts[episode] + np.minimum(steps, size)
+        rows = self.rows(places, length)
         mask = steps[:, :-1] < size
         last = steps[:, 1:] == size
         arrays = (
@@ -165,6 +176,23 @@ class History:
             state = memory.advance(state[: len(rows)], z, actions)
             due = np.flatnonzero(ages == age + 1)
             found[due] = state[rank[due]]
+        return found
+
+    @torch.no_grad()
+    def features(self, memory: Memory) -> Tensor:
+        """What C sees in every row, `[R, F]`, with M's state as `states` gives it."""
+        each = zip(self.firsts, self.firsts + self.lengths + 1, strict=True)
+        begins = np.concatenate([np.arange(first, end, SEGMENT) for first, end in each])
+        sizes = np.diff(begins, append=len(self.z))
+        begins = begins[np.argsort(-sizes, kind="stable")]
+        z, actions = (torch.from_numpy(x).to(memory.device) for x in (self.z, self.actions))
+        found = z.new_empty(len(z), feature_count(memory))
+        state = memory.initial(len(begins))
+        for age in range(sizes.max()):
+            rows = begins[: np.count_nonzero(sizes > age)] + age
+            state = state[: len(rows)]
+            found[rows] = features_of(memory, z[rows], state)
+            state = memory.advance(state, z[rows], actions[rows])
         return found
 
 

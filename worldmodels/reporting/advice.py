@@ -10,6 +10,7 @@ from worldmodels.reporting.probes import HorizonErrors
 from worldmodels.store.metrics import best_row, column
 
 Rows = Sequence[Mapping[str, str]]
+CLIMB = 0.03
 NO_SIGNAL = (
     "No reward has been met: every step so far was worth the same, so there is nothing to learn.",
     "Try more --steps, a general.action_repeat of 4, a reward that shows progress, or adding "
@@ -30,6 +31,8 @@ class Evidence:
     has_signal: bool = True
     by_steps: bool = False  # the run has a budget of steps, and C has a critic
     explorer_returns: Sequence[float] = field(default_factory=list)
+    closing_returns: Sequence[float] = field(default_factory=list)  # the best agent's, unseen
+    left_out: Sequence[str] = ()  # parts of the observation
 
 
 class Finding(NamedTuple):
@@ -40,9 +43,19 @@ class Finding(NamedTuple):
 
 def findings(evidence: Evidence) -> list[Finding]:
     """In the order of the pipeline, since each stage is only as good as the one before."""
-    about_c = _about_trained_c if evidence.by_steps else _about_c
     signal = [] if evidence.has_signal else [Finding("Rewards", *NO_SIGNAL)]
-    return [*signal, *_about_v(evidence), *_about_m(evidence), *about_c(evidence)]
+    about = _about_views, _about_v, _about_m, _about_c
+    return [*signal, *(finding for each in about for finding in each(evidence))]
+
+
+def _about_views(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.left_out:
+        yield Finding(
+            "Observation",
+            f"The model does not see {', '.join(evidence.left_out)}.",
+            "If the task needs that, no training can make up for it. Start a new run in which "
+            "general.read names a way to read it, as `wm run ENV_ID` does by default.",
+        )
 
 
 def _best(rows: Rows, name: str) -> float:
@@ -105,41 +118,61 @@ def _about_m(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _about_c(evidence: Evidence) -> Iterator[Finding]:
-    returns = column(evidence.rounds, "return_mean")
-    if (best := best_row(evidence.rounds)) is None:
+    if (best := best_row(evidence.rounds)) is None or not evidence.has_signal:
         return
-    dream, real = (column(evidence.rounds, name)[best] for name in ("dream_score", "real_score"))
-    if len(evidence.explorer_returns) and returns[best] <= np.mean(evidence.explorer_returns):
+    by_steps = evidence.by_steps
+    kept = evidence.rounds[best : best + 1]
+    learned = _beats_the_explorer(evidence, kept)
+    if not learned:
+        score = np.mean(evidence.closing_returns or column(kept, "return_mean"))
+        more = "--steps or ac_training.updates" if by_steps else "es_training.horizon"
         yield Finding(
             "C",
-            f"The best agent scores {returns[best]:.1f}, which is no better than the "
-            f"{np.mean(evidence.explorer_returns):.1f} of the first recorded episodes.",
-            "Mend V and M first. Then raise es_training.epochs and es_training.horizon.",
+            f"The best agent scores {score:.1f}, which is no better than the "
+            f"{np.mean(evidence.explorer_returns):.1f} of random play, beyond chance.",
+            f"Mend what is listed above first. Then raise {more}.",
         )
-    if evidence.rounds[best].get("finish"):
+    if kept[0].get("finish"):
         return
-    if column(evidence.rounds, "exploited")[best] == 1:
+    if column(kept, "exploited")[0] == 1:
+        dream, real = (column(kept, name)[0] for name in ("dream_score", "real_score"))
         yield Finding(
             "C",
             f"The controller exploits the dream: it expects {dream:.1f} and gets {real:.1f}.",
             "Raise run.rounds, so that M sees those mistakes. If that does not help, raise "
             "rnn_training.temperature or set es_training.reward_cap.",
         )
-    spread = column(evidence.rounds, "return_std")[best]
-    if 0 < best == len(returns) - 1 and (returns[best] - returns[:-1] > spread / 2).all():
-        yield Finding("C", "The agent was still improving in the last round.", "Raise run.rounds.")
+    if learned and _is_climbing(evidence):
+        remedy = "Raise --steps to carry on." if by_steps else "Raise run.rounds."
+        yield Finding("C", "The agent was still improving at the end.", remedy)
 
 
-def _about_trained_c(evidence: Evidence) -> Iterator[Finding]:
-    played = column(evidence.rounds, "train_return")
-    if len(played) < 8 or not evidence.has_signal or best_row(evidence.rounds) is None:
-        return
-    first, _, third, last = (quarter.mean() for quarter in np.array_split(played, 4))
-    if np.nanmax(column(evidence.rounds, "return_mean")) <= played[0]:
-        yield Finding(
-            "C",
-            f"No agent beat the {played[0]:.1f} of random play.",
-            "Mend V and M first. Then raise --steps or ac_training.updates.",
-        )
-    elif last - third > 0.1 * abs(last - first):
-        yield Finding("C", "Returns were still rising at the end.", "Raise --steps to carry on.")
+def _beats_the_explorer(evidence: Evidence, kept: Rows) -> bool:
+    """By two standard errors. The best of many validations is high by luck alone, so unseen
+    episodes count where there are any."""
+    explorer = np.array(evidence.explorer_returns)
+    if not len(explorer):
+        return True
+    if closing := evidence.closing_returns:
+        mean, std, count = np.mean(closing), np.std(closing), len(closing)
+    else:
+        mean, std, count = (column(kept, x)[0] for x in ("return_mean", "return_std", "episodes"))
+    own = (std if count > 1 else explorer.std()) ** 2 / count if np.isfinite(count) else 0
+    return bool(mean - explorer.mean() > 2 * (own + explorer.var() / len(explorer)) ** 0.5)
+
+
+def _is_climbing(evidence: Evidence) -> bool:
+    """The last third of its validations beat all before them, by a share of the whole gain. With
+    too few of them, the episodes of training speak."""
+    rounds = [row for row in evidence.rounds if not row.get("finish")]
+    scores = column(rounds, "return_mean")
+    scores = scores[np.isfinite(scores)]
+    played = column(rounds, "train_return")
+    if len(scores) < 3 and len(played) >= 8 and np.isfinite(played).all():
+        scores = np.array([part.mean() for part in np.array_split(played, 4)])
+    if len(scores) < 2:
+        return False
+    earlier, late = np.split(scores, [len(scores) - max(len(scores) // 3, 1)])
+    explorer = [np.mean(evidence.explorer_returns)] if len(evidence.explorer_returns) else []
+    gain = scores.max() - min([scores.min(), *explorer])
+    return bool(min(late.mean(), late[-1]) - earlier.max() > CLIMB * gain)

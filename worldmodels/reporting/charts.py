@@ -14,15 +14,18 @@ MAX_DIVIDERS = 16
 _LOSSES = {"train_loss": "training", "val_loss": "held out"}
 
 
-def training_curves(vae: Rows, memory: Rows, controller: Rows) -> Figure:
+def training_curves(vae: Rows, memory: Rows, controller: Rows, finishing: Rows = ()) -> Figure:
     """Every round's epochs end to end. Grey lines divide one training from the next."""
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    population = {"max": "best", "mean": "mean"}
     panels = [
         (vae, _LOSSES, "V: loss", "epoch"),
         (memory, _LOSSES, "M: loss", "epoch"),
-        (controller, {"max": "best", "mean": "mean"}, "C: the population's return", "generation"),
+        (controller, population, "C: the population's return", "generation"),
+        # Its whole real episodes would flatten the returns of short dreams.
+        (finishing, population, "Real finish: the population's return", "generation"),
     ]
-    panels = [panel for panel in panels if panel[0]] or panels
+    panels = [panel for panel in panels if panel[0]] or panels[:3]
+    figure = Figure(figsize=(max(10, 3 * len(panels)), 3.2), layout="constrained")
     (row,) = figure.subplots(1, len(panels), squeeze=False)
     for axes, (rows, lines, title, unit) in zip(row, panels, strict=True):
         for name, label in lines.items():

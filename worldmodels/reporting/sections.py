@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from worldmodels import intervals
 from worldmodels.config.schema import Config
 from worldmodels.errors import WorldModelsError
 from worldmodels.plots.canvas import png_of
 from worldmodels.reporting import charts
 from worldmodels.reporting.page import Page
 from worldmodels.runs.folder import RUN_FILE, RunFolder, require
+from worldmodels.runs.progress import closing_evaluation
 from worldmodels.store.atomic import write_bytes
 from worldmodels.store.metrics import column
 
@@ -31,19 +32,27 @@ def begin(run: RunFolder) -> Page:
 
 def evaluation(run: RunFolder) -> str:
     """A sentence on the closing evaluation, if that was of the best agent."""
-    with suppress(OSError, ValueError, KeyError, TypeError, WorldModelsError):
-        scores = json.loads((run.path / "evaluation.json").read_bytes())
-        if scores["agent"] == run.best_agent().identity:
-            score = f"{scores['mean']:.1f} ± {scores['std']:.1f}"
-            return f" On {scores['episodes']} unseen stock episodes it scored {score}."
-    return ""
+    if (scores := closing_evaluation(run)) is None:
+        return ""
+    score = f"{scores['mean']:.1f} ± {scores['std']:.1f}"
+    text = f" On {scores['episodes']} unseen stock episodes it scored {score}."
+    if interval := intervals.of_mean(scores.get("returns", ())):
+        text += " The 95% interval of that mean is {:.1f} to {:.1f}.".format(*interval)
+    if (rate := scores.get("success_rate")) is not None:
+        text += f" It succeeded in {rate:.0%}."
+    return text
 
 
 def number_table(page: Page, rows: charts.Rows, titles: Mapping[str, str]) -> None:
-    def text(value: float) -> str:
-        return "" if np.isnan(value) else f"{value:,.1f}".removesuffix(".0")
+    def text(value: float, name: str) -> str:
+        if np.isnan(value):
+            return ""
+        return f"{value:.0%}" if name == "success_rate" else f"{value:,.1f}".removesuffix(".0")
 
-    cells = (map(text, column(rows, name)) for name in titles)
+    titles = dict(titles)
+    extra = {"return_low": "95% interval from", "return_high": "to", "success_rate": "success"}
+    titles |= {name: title for name, title in extra.items() if any(row.get(name) for row in rows)}
+    cells = ([text(value, name) for value in column(rows, name)] for name in titles)
     page.table(list(titles.values()), zip(*cells, strict=True))
 
 

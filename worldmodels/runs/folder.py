@@ -25,9 +25,11 @@ from worldmodels.envs import given
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
+from worldmodels.replay.history import has_signal
 from worldmodels.runs.logs import Logs
 from worldmodels.store import metrics, parts, weights
 from worldmodels.store.atomic import write_bytes
+from worldmodels.store.recording import Recording
 from worldmodels.weights import Weights
 from worldmodels.workers.compute import Compute
 
@@ -37,6 +39,10 @@ CONFIG_FILE = "config.toml"
 AGENT_FILE = "agent.safetensors"
 LATEST_FILE = "latest.safetensors"
 STATE_FILE = "resume/learner.safetensors"
+NO_CONTROLLER = (
+    "Its recording has no rewards to learn from. `wm predict` and load_model use V and M, and "
+    "load_agent(..., plan=True) acts in them with a goal or a cost."
+)
 
 
 @dataclass
@@ -171,6 +177,14 @@ class RunFolder:
             return False
         return bool((metrics.column(self.logs.rows("rounds")[-1:], "holds") >= wanted).any())
 
+    def has_signal(self) -> bool:
+        """Whether its recording holds anything for a controller to learn, or may yet."""
+        if not self.rollouts.is_file():
+            return True
+        with suppress(WorldModelsError), Recording(self.rollouts) as file:
+            return has_signal(file.rewards(0, file.transitions), file.columns["ending"])
+        return True
+
     def player_file(self, round_: int) -> Path:
         """The agent that plays a round is from two before, so that play need not wait for C."""
         return self.path / f"resume/player{round_ % 2}.safetensors"
@@ -212,6 +226,8 @@ class RunFolder:
     def latest_agent(self, vae: Path | None = None, memory: Path | None = None) -> Weights:
         if self.config.method.learner:
             return weights.load(require(self.latest, f"train-{self.config.run.learner}"), "agent")
+        if not (self.controller.exists() or self.config.general.game_name or self.has_signal()):
+            raise WorldModelsError(f"{self.path} has no controller. {NO_CONTROLLER}")
         controller = self.load("controller")
         return checkpoints.bundle(self.load("vae", vae), self.load("memory", memory), controller)
 

@@ -1,30 +1,53 @@
 """What a run has learned, for a user's own code."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from worldmodels.agents.agent import Agent
 from worldmodels.agents.mind import Mind
 from worldmodels.config.arguments import checked
+from worldmodels.config.schema import Plan
 from worldmodels.config.trust import naming
 from worldmodels.dreams.model import WorldModel
+from worldmodels.dreams.planner import Planning
 from worldmodels.errors import WorldModelsError
 from worldmodels.runs.lookup import find_agent, find_run
+from worldmodels.runs.planning import agent_to_plan_with
 from worldmodels.runs.trained import TrainedRun
 from worldmodels.store.recording import PathLike
 
 
 @checked
-def load_agent(run_dir: PathLike, *, trust: str | Sequence[str] = ()) -> Agent:
+def load_agent(
+    run_dir: PathLike,
+    *,
+    trust: str | Sequence[str] = (),
+    plan: bool = False,
+    cost: Callable[..., Any] | None = None,
+    goal: Any = None,
+) -> Agent:
     """A run folder's best agent, or a pretrained one, with `reset()` and `act(observation)`.
 
-    `trust` names the "module:Class" kinds that its file may import.
+    `trust` names the "module:Class" kinds that its file may import. With `plan`, it searches in M
+    at each decision: for reward, for the least `cost(future, actions)`, or to reach the
+    observation `goal`.
     """
+    aims = (cost is not None) + (goal is not None)
+    if aims > plan:
+        raise WorldModelsError("Give a cost or a goal, not both, and with plan=True.")
     with _loading(trust):
-        return Agent(find_agent(run_dir))
+        if not plan:
+            return Agent(find_agent(run_dir))
+        if Path(run_dir).expanduser().is_file():
+            return Agent(find_agent(run_dir), Planning(Plan(), cost), goal)
+        run = find_run(run_dir)
+        if not (aims or run.best.exists() or run.has_signal()):
+            raise WorldModelsError(f"{run.path} has met no reward. Give a cost or a goal.")
+        return Agent(agent_to_plan_with(run), Planning(run.config.plan, cost), goal)
 
 
 @checked

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from worldmodels import seeding
+from worldmodels import intervals, seeding
 from worldmodels.agents.jobs import Play, play
 from worldmodels.episode import Ending
 from worldmodels.progress import log
@@ -77,9 +77,23 @@ def _steps_spent(run: RunFolder) -> int:
     return int(np.nan_to_num(metrics.column(_earlier_rows(run), "validation_steps")).max(initial=0))
 
 
-def keep_if_best(run: RunFolder, agent: Weights, ration: Ration) -> dict[str, object]:
-    """Validate as far as the ration goes, and return the round's figures. Until an agent has been
-    validated, the newest counts as the best."""
+def keep_the_best(run: RunFolder, agents: list[Weights], ration: Ration) -> dict[str, object]:
+    """They share the ration. Returns the figures of the one that is kept, or else of the first."""
+    spent = before = _steps_spent(run)
+    rows = []
+    for waiting, agent in zip(range(len(agents), 0, -1), agents, strict=True):
+        most = (ration.most - (spent - before) // run.config.general.action_repeat) // waiting
+        share = replace(ration, most=most, usual=ration.usual // len(agents))
+        figures, steps = _keep_if_best(run, agent, share)
+        spent += steps
+        rows.append(figures)
+    kept = [row for row in rows if row["best"]]
+    return {"validation_steps": spent} | (kept[-1] if kept else rows[0])
+
+
+def _keep_if_best(run: RunFolder, agent: Weights, ration: Ration) -> tuple[dict[str, object], int]:
+    """Validate as far as the ration goes: the figures, and the steps that it took. Until an agent
+    has been validated, the newest counts as the best."""
     holder = weights.load_if_present(run.best, "agent")
     conditions = seeding.fingerprint(
         run.config.general.fingerprint_values(), run.config.run.eval_kwargs
@@ -87,10 +101,9 @@ def keep_if_best(run: RunFolder, agent: Weights, ration: Ration) -> dict[str, ob
     held = {} if holder is None else holder.meta.get("validation", {})
     rival = held.get("returns", []) if held.get("exam") == conditions else []
     if rival and held.get("agent") == agent.identity:  # a command was stopped just after this
-        returns, steps = rival, held["steps"]
+        returns, successes, steps = rival, held.get("successes", []), held["steps"]
     else:
-        returns, steps = _race(run, agent, ration, rival) if ration.most > 0 else ([], 0)
-    figures: dict[str, object] = {"validation_steps": _steps_spent(run) + steps}
+        returns, successes, steps = _race(run, agent, ration, rival)
     if not returns:
         if ration.most > 0 and run.round >= run.config.rounds:
             kept = "an earlier one" if held else "it unjudged"
@@ -100,7 +113,7 @@ def keep_if_best(run: RunFolder, agent: Weights, ration: Ration) -> dict[str, ob
             )
         if not held:
             weights.save(run.best, agent)
-        return figures | {"best": int(not held)}
+        return {"best": int(not held)}, steps
     mean = float(np.mean(returns))
     holds = None
     if ration.may_stop and len(returns) >= ENOUGH_TO_STOP:
@@ -113,25 +126,29 @@ def keep_if_best(run: RunFolder, agent: Weights, ration: Ration) -> dict[str, ob
         best = True
         result = {"exam": conditions, "mean": mean, "returns": returns, "steps": steps}
         result |= {"agent": agent.identity, "seeds": _seeds(run, 0, len(returns))}
+        if any(success is not None for success in successes):
+            result["successes"] = successes
         weights.save(run.best, replace(agent, meta=agent.meta | {"validation": result}))
-    return figures | {
-        "return_mean": mean,
-        "return_std": float(np.std(returns)),
+    return {
+        **intervals.as_columns(returns, successes),
         "episodes": len(returns),
         "holds": holds,
         "best": int(best),
-    }
+    }, steps
 
 
 def _race(
     run: RunFolder, agent: Weights, ration: Ration, rival: list[float]
-) -> tuple[list[float], int]:
-    """The returns of whole episodes, and the environment steps that were played."""
+) -> tuple[list[float], list[bool | None], int]:
+    """The returns and successes of whole episodes, and the environment steps that were played."""
+    if ration.most <= 0:
+        return [], [], 0
     settings = run.config.es_training
     goal = run.config.run.stop_at
     request = Play(run.eval_env, agent, (), fast=run.env.fast, batch=1)
     request = request.with_noise(settings.validation_noise)
     returns: list[float] = []
+    successes: list[bool | None] = []
     played = longest = 0
     while len(returns) < settings.validation_episodes:
         left = ration.most - played
@@ -151,11 +168,12 @@ def _race(
         if any(episode.ending == Ending.CUT_SHORT for episode in episodes):
             break
         returns += [run.score(episode) for episode in episodes]
+        successes += [episode.success for episode in episodes]
         proving = ration.may_stop and goal is not None and np.mean(returns) >= goal
         enough = len(returns) >= (ENOUGH_TO_STOP if proving else ENOUGH) and played >= ration.usual
         if enough or _is_beaten(returns, rival):
             break
-    return returns, played * run.env.action_repeat
+    return returns, successes, played * run.env.action_repeat
 
 
 def _is_beaten(returns: list[float], rival: list[float]) -> bool:

@@ -1,26 +1,37 @@
 """Chooses the config of a run that is given only an environment or a recording."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from worldmodels.config.general import DEFAULT_STEPS, general_settings
+from worldmodels.config.general import (
+    DEFAULT_STEPS,
+    DRAWN_STEPS,
+    PIXEL_STEPS,
+    Sight,
+    general_settings,
+)
 from worldmodels.config.loading import load_config
-from worldmodels.config.schema import Config, General
+from worldmodels.config.roles import Shapes
+from worldmodels.config.schema import Config, General, VaeTraining
+from worldmodels.envs import motion
 from worldmodels.envs.readings import MOST_NUMBERS, Way
 from worldmodels.envs.simulator import Simulator
 from worldmodels.envs.survey import Part, Survey, survey
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
-from worldmodels.store.recording import open_all
+from worldmodels.store.recording import Recording, open_all
 from worldmodels.task import Task, is_image
 from worldmodels.views import latent_sizes
 
 Observe = Literal["pixels", "vector"]
 VISUAL = ("image", "planes")
+RECORDED = ("crop_range", "action_repeat")
+CLIPS = 128
+CLIP_BYTES = 16 << 20
 
 
 def config_for_env(
@@ -45,10 +56,16 @@ def config_for_env(
     general = _general(chosen)
     task = _try(general, found)
     steps = load_config({"recording.steps": 1}, _only(chosen, "run.steps")).run.steps
-    kind = chosen.get("vae_training.kind")
-    settings = general_settings(
-        general.state_shape, task.readings, steps or DEFAULT_STEPS, kind, played=True
-    )
+    sight = Sight(general.state_shape, task.readings, chosen.get("vae_training.kind"))
+    repeat = general.action_repeat
+    if sight.has_images:
+        seen, suitable = motion.watch(general)
+        sight = _with_kind(sight, seen, chosen)
+        if "general.action_repeat" not in chosen and suitable > 1:
+            repeat = chosen["general.action_repeat"] = suitable
+            log.info(f"Each action is repeated for {repeat} steps, since the picture glides.")
+    usual = (DRAWN_STEPS if task.rendered else PIXEL_STEPS) if sight.is_learned else DEFAULT_STEPS
+    settings = general_settings(sight, steps or usual, repeat, played=True)
     if not steps and found.threshold is not None:
         settings["run.stop_at"] = found.threshold
     config = load_config(Config(), settings | chosen)
@@ -58,15 +75,37 @@ def config_for_env(
 
 
 def config_for_recording(path: Path, overrides: Mapping[str, Any]) -> Config:
-    kind = overrides.get("vae_training.kind")
     with open_all([path], latent=False) as (file,):
         shape, views = file.input_shape, file.header.readings
-    if views:
-        images = (view.shape for view in views if view.read_as == "image")
-        shape = max(images, default=General().state_shape)
-    settings = general_settings(shape, views, DEFAULT_STEPS // 2, kind, played=False)
+        if views:
+            images = (view.shape for view in views if view.read_as == "image")
+            shape = max(images, default=General().state_shape)
+        stated = {f"general.{key}": file.header.env.get(key) for key in RECORDED}
+        sight = Sight(shape, views, overrides.get("vae_training.kind"))
+        if sight.has_images and len(file):
+            sight = _with_kind(sight, motion.Motion.of(_clips(file), views), overrides)
+    settings = general_settings(sight, DEFAULT_STEPS // 2, played=False)
     settings["general.read"] = {view.name: view.read_as for view in views}
+    settings |= {key: value for key, value in stated.items() if value}
     return load_config(Config(), settings | {"general.game_name": "", **overrides})
+
+
+def _clips(file: Recording) -> Iterator[np.ndarray]:
+    """A few steps from all over it."""
+    count = max(min(CLIPS, CLIP_BYTES // (3 * file.header.state_bytes)), 1)
+    for row in np.linspace(0, file.transitions - 1, count).astype(int).tolist():
+        yield file.as_inputs(file.states(row, min(row + 3, file.transitions)))
+
+
+def _with_kind(sight: Sight, seen: motion.Motion, chosen: Mapping[str, Any]) -> Sight:
+    """A user who has shaped V in any way gets the kind that those keys are for."""
+    if any(f"vae_training.{key}" in chosen for key in VaeTraining.keys_with(Shapes)):
+        return sight
+    if seen.has_still_background:
+        log.info("V will follow what moves over the still background.")
+        return sight._replace(kind="sprites")
+    log.info("V will learn the whole scene, since much of it changes.")
+    return sight._replace(kind="scene")
 
 
 def file_name(env_id: str) -> str:

@@ -1,10 +1,11 @@
 """Tries a new agent in the real environment, and keeps the best one."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from worldmodels import seeding
+from worldmodels import intervals, seeding
 from worldmodels.agents.jobs import Play, play, task_of
 from worldmodels.episode import Episode
 from worldmodels.progress import bar, log
@@ -55,9 +56,15 @@ def keep_if_best(
     return episodes, record
 
 
-def verdict(returns: np.ndarray, record: float) -> str:
-    rank = "the best so far" if returns.mean() >= record else f"the best stays at {record:.1f}"
-    return f"return {returns.mean():.1f} ± {returns.std():.1f} ({rank})"
+def figures_of(run: RunFolder, episodes: list[Episode]) -> dict[str, Any]:
+    returns = [run.score(episode) for episode in episodes]
+    return intervals.as_columns(returns, [episode.success for episode in episodes])
+
+
+def verdict(figures: dict[str, Any], record: float) -> str:
+    best = figures["return_mean"] >= record
+    rank = "the best so far" if best else f"the best stays at {record:.1f}"
+    return f"{intervals.in_words(figures)} ({rank})"
 
 
 def validate(
@@ -73,12 +80,11 @@ def validate(
         log.info(f"{name}: {dreamt}not validated in the real environment")
         return {"best": 1}
 
-    returns = np.array([run.score(episode) for episode in episodes])
-    mean = float(returns.mean())
+    figures = figures_of(run, episodes)
     if clip := run.config.rnn_training.reward_clip:  # as the dream's rewards are
         episodes = [replace(episode, rewards=episode.rewards.clip(*clip)) for episode in episodes]
     real_score = horizon_return(episodes, settings.horizon)
-    line = f"{name}: {verdict(returns, record)}"
+    line = f"{name}: {verdict(figures, record)}"
     if settings.validation_noise:
         line += f" with action noise {settings.validation_noise:g}"
     if dream_score is not None:
@@ -95,10 +101,9 @@ def validate(
         )
     return {
         "real_score": real_score,
-        "return_mean": mean,
-        "return_std": float(returns.std()),
+        **figures,
         "exploited": int(exploited),
-        "best": int(mean >= record),
+        "best": int(figures["return_mean"] >= record),
     }
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from worldmodels import seeding
+from worldmodels import intervals, seeding
 from worldmodels.agents.jobs import Play, play
 from worldmodels.agents.players import check_agent_fits
+from worldmodels.dreams.planner import Planning
 from worldmodels.envs.libraries import simulator_versions
 from worldmodels.envs.simulator import Simulator
 from worldmodels.episode import Ending
@@ -33,6 +34,7 @@ def evaluate(
     video: Path | None = None,
     glimpse: Path | None = None,
     render: bool = False,
+    plan: Planning | None = None,
 ) -> dict[str, Any]:
     """A `video` is of the environment's own drawing. A `glimpse` is cheaper: the observations."""
     seeds = seeding.unseen_seeds(first_seed, episodes)
@@ -42,8 +44,10 @@ def evaluate(
         versions = simulator_versions(simulator.env) | library_versions()
     if isinstance(agent, Weights):
         check_agent_fits(agent, task)
+    if plan is not None and (isinstance(agent, str) or "learner" in agent.meta):
+        raise WorldModelsError("Only a world model's agent can plan.")
     # One at a time, so that a loop around `load_agent` gets exactly these returns.
-    request = Play(run.eval_env, agent, seeds, batch=1)
+    request = Play(run.eval_env, agent, seeds, batch=1, plan=plan)
     film = video
     if video is not None:
         check_animation_path(video)
@@ -52,6 +56,7 @@ def evaluate(
         request = replace(request, film=GLIMPSE_FRAMES)
         film = glimpse
     returns: list[float] = []
+    successes: list[bool | None] = []
     truncated = 0
     with ExitStack() as stack:
         if render:
@@ -68,6 +73,7 @@ def evaluate(
                 save_animation(film, episode.states, seconds=seconds)
                 log.info(f"The first episode is in {film}")
             returns.append(run.score(episode))
+            successes.append(episode.success)
             if episode.ending == Ending.TRUNCATED:
                 truncated += 1
             progress.set_postfix(mean=np.mean(returns), refresh=False)
@@ -84,6 +90,7 @@ def evaluate(
         "episodes": len(returns),
         "mean": float(np.mean(returns)),
         "std": float(np.std(returns)),
+        **intervals.of_episodes(returns, successes),
         "returns": returns,
         "seeds": list(seeds[: len(returns)]),
         "max_episode_steps": run.env.max_episode_steps,

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from worldmodels import seeding
+from worldmodels import intervals, seeding
 from worldmodels.config.schema import at_round
 from worldmodels.dreams.jobs import Dreamers, trial_of
 from worldmodels.models import checkpoints
+from worldmodels.models.checkpoints import critic_in
 from worldmodels.models.memory import features_of
 from worldmodels.progress import log
 from worldmodels.replay.history import History
@@ -38,17 +39,25 @@ def evolve_read_out(run: RunFolder, history: History) -> Path:
     row: dict[str, object] = {"round": run.round, "job": state.meta["job"], "world": "dream"}
     # With no simulator it would only find M's mistakes.
     searches = config.general.game_name and at_round(config.es_training.epochs, run.round)
-    if searches and (ration.most or last):
+    # Trained on real steps, C owes nothing to the dream, and may know better. So a search is only
+    # a rival to the last round's, and validation chooses between the two.
+    real = config.ac_training.world == "real"
+    controllers = [controller]
+    room_for_two = ration.most >= 2 * rationed.ENOUGH * history.lengths.max()
+    if searches and (last and room_for_two if real else last or ration.most):
         with torch_threads(1):
-            controller, row["dream_gain"] = _search(run, history, memory, controller, state)
-        weights.save(run.controller, controller)
-    agent = checkpoints.bundle(run.load("vae"), memory, controller)
+            evolved, row["dream_gain"] = _search(run, history, memory, controller, state)
+        rivals = real and evolved.identity != controller.identity
+        controllers = [controller, evolved] if rivals else [evolved]
+        weights.save(run.controller, controllers[0])
+    critic = critic_in(state) if config.ac_training.critic or real else None
+    agents = [checkpoints.bundle(run.load("vae"), memory, each, critic) for each in controllers]
     row |= {"env_steps": history.env_steps, "train_return": history.recent_return()}
     row["dream_score"] = state.meta["figures"].get("dream_return")
-    row |= rationed.keep_if_best(run, agent, ration)
+    row |= rationed.keep_the_best(run, agents, ration)
     run.logs.add("rounds", [row], key=["round"])
     if "return_mean" in row:
-        log.info(f"Round {run.round}: return {row['return_mean']:.1f} in validation")
+        log.info(f"Round {run.round}: {intervals.in_words(row)} in validation")
     run.evolved = True
     run.save()
     return run.controller
@@ -65,9 +74,7 @@ def _search(
     rng = seeding.generator(run.seed, "starts", run.round)
     starts = replay_some(model, history, config.ac_training.recency, rng).starts
     starts = starts.take(rng.permutation(len(starts.z))[: settings.starts])
-    critic = None
-    if config.ac_training.critic:
-        critic = Weights("critic", average_in(state, "critic"), {"model": state.meta["critic"]})
+    critic = critic_in(state) if config.ac_training.critic else None
     no_surprises = starts.z[:, None][:, :0]
     dreamers = Dreamers(run.compute, memory, first, model.codec, starts, no_surprises, critic)
     trial = trial_of(config, run.round)

@@ -1,9 +1,18 @@
-"""`wm export`: a recording as a Minari dataset, or V as Keras models."""
+"""`wm export`: a recording as a Minari dataset, V as Keras models, or the agent as ONNX."""
 
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from worldmodels.errors import WorldModelsError
+import torch
+
+from worldmodels.agents.mind import Mind
+from worldmodels.agents.portable.agent import PortableAgent
+from worldmodels.errors import WorldModelsError, missing_extra
 from worldmodels.models.keras_bridge import keras_models
 from worldmodels.progress import bar, log
 from worldmodels.store import minari
@@ -18,7 +27,7 @@ def to_minari(source: Path, folder: Path) -> Path:
     with Recording(source) as file, bar("export", len(file), "episodes") as progress:
         if not len(file):
             raise WorldModelsError(f"export needs at least 1 episode, and {source} has none.")
-        if file.header.env.get("views"):
+        if file.header.views and not file.header.readings:
             log.warning(f"The observations of {source} are exported as packed bytes.")
         if dropped := ", ".join(file.per_step(0, 1)):
             log.warning(f"Minari has no place for these columns, so they are left out: {dropped}")
@@ -33,3 +42,50 @@ def to_keras(vae: Weights, folder: Path) -> Path:
             model.save(path := Path(scratch, f"{name}.keras"))
             write_bytes(folder / path.name, path.read_bytes())
     return folder
+
+
+def to_onnx(agent: Weights, path: Path) -> Path:
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise WorldModelsError(f"The agent goes to an .onnx file, which {path} is not.")
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise missing_extra("onnx")
+    mind = Mind(agent)
+    portable = PortableAgent(mind).eval().requires_grad_(False)
+    example = portable.example()
+    portable(*example)  # or the codecs would first make their constants while they are traced
+    names = [each.name for each in portable.inputs]
+    with _exporter_hushed():
+        try:
+            program = torch.onnx.export(
+                portable,
+                example,
+                input_names=[*names, "state"],
+                output_names=["action", "next_state"],
+                dynamo=True,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = f"{error.__cause__ or error}".strip().partition("\n")[0]
+            raise WorldModelsError(f"torch cannot write this agent as ONNX: {cause}") from error
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this computer's paths
+    program.model.metadata_props["worldmodels.task"] = mind.task.model_dump_json()
+    write_bytes(path, program.model_proto.SerializeToString())
+    for name, value in zip([*names, "state"], example, strict=True):
+        log.info(f"input {name}: {str(value.dtype).removeprefix('torch.')} {list(value.shape)}")
+    log.info("Begin each episode with a state of zeros, and call it once for each step.")
+    return path
+
+
+@contextmanager
+def _exporter_hushed() -> Iterator[None]:
+    """It warns of torch's own deprecations, and of packages that no agent needs."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

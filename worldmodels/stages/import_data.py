@@ -1,114 +1,166 @@
 """Adds episodes from other tools' formats to a recording."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from worldmodels.envs.observation import Preprocessor
+from worldmodels.config.schema import Config
 from worldmodels.episode import Episode, digest
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import bar, log
-from worldmodels.runs.folder import RunFolder
-from worldmodels.store import minari, npz
+from worldmodels.runs.importing.fitting import Fitter, Fitting, Freedom
+from worldmodels.runs.importing.survey import ActionsAs, Request, Survey, as_stored
 from worldmodels.store.finite import refuse_non_finite
-from worldmodels.store.writer import EpisodeWriter
-from worldmodels.task import ActionSpace, Task, is_image
+from worldmodels.store.recording import Recording
+from worldmodels.store.rows import Spool, spans
+from worldmodels.store.sources import open_source
+from worldmodels.store.sources.keys import ALIGNMENTS, Align
+from worldmodels.store.sources.log import Source
+from worldmodels.store.sources.takes import Take
+from worldmodels.store.writer import EpisodeWriter, settle
+
+
+class Dataset(NamedTuple):
+    path: Path
+    source: Source
+    request: Request
+    survey: Survey
+
+    @classmethod
+    def at(cls, path: Path, request: Request) -> "Dataset":
+        source = open_source(path)
+        survey = Survey.of(source, request)
+        if not survey.episodes:
+            raise WorldModelsError(f"{path} holds no episode with a whole step.")
+        return cls(path, source, request, survey)
 
 
 def import_data(
-    run: RunFolder, source: Path, output: Path | None, preprocess: bool, chosen_game: bool = False
+    dataset: Dataset, config: Config, output: Path, freedom: Freedom, *, chosen_game: bool
 ) -> Path:
     """Episodes that the recording already holds are passed over, so repeating resumes.
 
-    `chosen_game` says that the user named the config, so that its game is not just the default."""
-    general = run.config.general
-    if preprocess and general.read:
-        raise WorldModelsError("Import takes one image or one vector: leave out general.read.")
-    settings = run.config.recording
-    # A game's own frame filter would spoil any other game's frames.
-    game = general.game_name if chosen_game or output is None else ""
-    output = output or run.rollouts
-    names: Iterable[object]
-    env: dict[str, Any] = {}
-    episodes: Iterable[Episode]
-    if (folder := minari.find(source)) is not None:
-        episodes = reader = minari.MinariReader(folder, general.observation_key)
-        count, env["action_space"] = reader.count, reader.action_space.model_dump(mode="json")
-        if isinstance(reader.env_id, str):
-            env["env_id"] = reader.env_id
-            same_game = reader.env_id.rsplit("-v")[0] == general.game_name.rsplit("-v")[0]
-            game = general.game_name if same_game else reader.env_id
-        names = (f"Episode {index} of {source}" for index in range(count))
-    elif files := npz.episode_files(source):
-        episodes, count = map(npz.read_episode, files), len(files)
-        names = files
-    else:
-        problem = (
-            "holds no Minari dataset and no .npz files" if source.exists() else "does not exist"
-        )
-        raise WorldModelsError(f"{source} {problem}.")
-    if preprocess:
-        env["crop_range"] = general.crop_range
-    if preprocess and general.action_repeat > 1:
+    `chosen_game` says that the config's game is not just the default, since its frame filter would
+    spoil any other's.
+    """
+    configured = freedom == "configured"
+    _, source, request, survey = dataset
+    general = config.general
+    game = general.game_name if chosen_game else ""
+    if stated := source.env.get("env_id"):
+        same_game = stated.rsplit("-v")[0] == general.game_name.rsplit("-v")[0]
+        game = general.game_name if same_game else stated
+    fitter = Fitter(source, survey, general, freedom, game, request.pixel_range, _held(output))
+    fitting = fitter.fitting()
+    way = survey.actions_as(source, request.actions)
+    _tell(dataset, fitting, way)
+    if configured and general.action_repeat > 1:
         log.warning(
             f"Imported steps are kept as they are. Unless each stands for {general.action_repeat} "
             "steps of the environment, set general.action_repeat to match them."
         )
+    kept = ("env_id", "steps_per_second") if configured else source.env
+    env = {key: source.env[key] for key in kept if key in source.env} | fitting.env
+    if unseen := [name for name in survey.examples if name not in fitting.views]:
+        env["left_out"] = unseen
+    if (space := survey.action_space(source, way)) is not None:
+        env["action_space"] = space.model_dump(mode="json")
 
     def new_episodes(held: set[int]) -> Iterator[Episode]:
         seen: Counter[int] = Counter()
-        for name, episode in zip(names, episodes, strict=True):
-            progress.update()
-            # Before resizing, which would turn a NaN into a colour.
-            refuse_non_finite(episode, str(name))
-            if not seen and preprocess and general.crop_range and _is_fitted(run, episode):
-                log.warning("These frames have state_shape already, so they count as cropped.")
-            content = digest([episode.states], episode.actions, episode.rewards)
-            seen[content] += 1  # a source may hold the same episode twice
-            mark = digest([np.array([content, seen[content]])])
-            if len(episode) and mark not in held:
-                yield replace(_fit(run, game, episode) if preprocess else episode, source=mark)
+        for cutting in request.cuttings(source):
+            for take in cutting.takes():
+                episode, content = _converted(take, fitting, way, writer.scratch)
+                seen[content] += 1  # a source may hold the same episode twice
+                mark = digest([np.array([content, seen[content]])])
+                if mark not in held:
+                    yield replace(episode, source=mark)
+                progress.update()
 
+    settings = config.recording
     with (
         EpisodeWriter(
             output, {"env": env}, chunk_size=settings.chunk_size, state_dtype=settings.state_dtype
         ) as writer,
-        bar("import", count, "episodes") as progress,
+        bar("import", survey.episodes, "episodes") as progress,
     ):
         before = len(writer)
         writer.extend(new_episodes(set(writer.sources)))
-        log.info(f"import: added {len(writer) - before:,} of {count:,} episodes to {output}")
-        if not len(writer):
-            raise WorldModelsError(f"{source} holds no episode with a whole step.")
+    log.info(f"import: added {len(writer) - before:,} of {survey.episodes:,} episodes")
     return output
 
 
-def _is_fitted(run: RunFolder, episode: Episode) -> bool:
-    states = episode.states
-    return states.shape[1:] == run.config.general.state_shape and states.dtype == np.uint8
+def _held(output: Path) -> dict[str, Any]:
+    settle(output)
+    if not (output.is_file() and output.stat().st_size):
+        return {}
+    with Recording(output) as file:
+        return file.header.env
 
 
-def _fit(run: RunFolder, game: str, episode: Episode) -> Episode:
-    """Crop and resize as recording would, unless that has been done."""
-    general = run.config.general
-    if _is_fitted(run, episode):
-        return episode
-    task = Task(
-        env_id=game,
-        action_space=ActionSpace.spanning(np.zeros(1), np.zeros(1)),
-        state_shape=general.state_shape,
-        crop_range=general.crop_range,
-        pixel_range=(0, 255) if episode.states.max() > 1 else None,
-    )
-    if len(general.state_shape) == 3 and not is_image(episode.states.shape[1:]):
-        raise WorldModelsError(
-            "These observations are not images. To learn from their numbers, set "
-            f"general.state_shape = [{episode.states[0].size}]."
+def _converted(take: Take, fitting: Fitting, way: ActionsAs, scratch: Path) -> tuple[Episode, int]:
+    """The episode, and a hash of what it was made from."""
+    count = len(take.rewards)
+    views = {name: take.views[name] for name in fitting.views}
+    spool: Spool | None = None
+
+    def fitted(block: dict[str, np.ndarray], first: int) -> np.ndarray:
+        # Before resizing, which would turn a NaN into a colour.
+        for rows in block.values():
+            refuse_non_finite(Episode(rows, np.zeros(0), np.zeros(0)), take.name, (), first)
+        try:
+            return fitting.states(block)
+        except WorldModelsError as error:
+            raise WorldModelsError(f"Cannot import {take.name}. {error}") from error
+
+    def raw() -> Iterator[np.ndarray]:
+        nonlocal spool
+        for start, stop in spans(0, count, sum(rows.nbytes for rows in views.values()) // count):
+            block = {name: rows[start:stop] for name, rows in views.items()}
+            states = fitted(block, start)
+            spool = spool or Spool(states[0], scratch)
+            spool.extend(states)
+            yield from block.values()
+
+    content = digest(raw(), take.actions, take.rewards)
+    final = None
+    if take.final is not None:
+        (final,) = fitted({name: take.final[name][:1] for name in views}, count)
+    assert spool is not None
+    actions = as_stored(take.actions, way)
+    return Episode(
+        spool.finish(count), actions, take.rewards, take.ending, final, take.seed
+    ), content
+
+
+def _tell(dataset: Dataset, fitting: Fitting, way: ActionsAs) -> None:
+    path, source, _, survey = dataset
+    keys = survey.keys
+    assert keys is not None
+    endings = ", ".join(f"{count:,} {name}" for name, count in survey.endings.items())
+    log.info(f"{path}: {source.layout}, {survey.episodes:,} episodes, {survey.steps:,} steps")
+    for name, words in fitting.views.items():
+        columns = [key for key in keys.observation if key not in survey.examples]
+        origin = f", from {', '.join(columns)}" if name == "state" and not survey.typed else ""
+        log.info(f"  view {name}: {words}{origin}")
+    log.info(f"  actions: {', '.join(keys.action)}, as {way}")
+    if keys.reward:
+        log.info(f"  rewards: {keys.reward[0]}")
+    log.info(f"  endings: {endings}")
+    alignments: list[Align] = list(survey.alignments.values()) or ["before"]
+    for align in dict.fromkeys(alignments):
+        log.info(f"  alignment {align}: {ALIGNMENTS[align]}")
+    left_out = [*survey.left_out, *(name for name in survey.examples if name not in fitting.views)]
+    if survey.unused_actions:
+        left_out.append(f"{survey.unused_actions:,} actions past the last step")
+    if left_out:
+        log.warning(f"Left out: {', '.join(left_out)}. --map ROLE=NAME gives an array a role.")
+    if survey.unrewarded:
+        log.warning(
+            f"{survey.unrewarded:,} of {survey.episodes:,} episodes have no rewards, so theirs "
+            "are 0. V and M need none, but a controller does."
         )
-    fit, final = Preprocessor(task), episode.final_state
-    states = np.stack([fit(state) for state in episode.states])
-    return replace(episode, states=states, final_state=None if final is None else fit(final))

@@ -5,13 +5,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from worldmodels import seeding
 from worldmodels.agents.collecting import collecting
-from worldmodels.agents.jobs import PlaySteps, task_of
+from worldmodels.agents.jobs import RECENT_EPISODES, PlaySteps, task_of
 from worldmodels.agents.players import check_agent_fits
+from worldmodels.config.schema import Config
 from worldmodels.envs import making
 from worldmodels.episode import Episode
 from worldmodels.progress import log
@@ -29,14 +31,26 @@ LONGEST_EPISODE = 2000
 LONGEST_SHARE = 0.05
 # Of round 1. Random play soon ends up on its back, and then shows nothing of how a task begins.
 GLANCES_SHARE = 0.4
+# For a stall limit that sets itself.
+ENOUGH_GAPS = 100
+USUAL_GAPS = 0.95
+LEAST_STALL = 25
+PATIENT_ROUNDS = 4  # one in so many has none, in case a longer wait would pay
+
+
+class Held(NamedTuple):
+    """What is recorded already."""
+
+    lengths: np.ndarray  # [E]
+    rewards: np.ndarray  # [N]
 
 
 def record_steps(run: RunFolder) -> Path:
     settle(run.rollouts)
-    held = 0
+    held = Held(np.zeros(0, int), np.zeros(0))
     if run.rollouts.exists():
         with Recording(run.rollouts) as file:
-            held = file.transitions
+            held = Held(file.lengths, file.rewards(0, file.transitions))
     with opened_recording(run) as writer:
         job = plan_steps(run, writer, run.round + run.evolved, held)
         # Local workers may still be starting, and this is one job.
@@ -62,8 +76,8 @@ def opened_recording(run: RunFolder) -> Iterator[EpisodeWriter]:
         yield writer
 
 
-def plan_steps(run: RunFolder, writer: EpisodeWriter, round_: int, held: int) -> PlaySteps:
-    """`held` decisions are recorded already."""
+def plan_steps(run: RunFolder, writer: EpisodeWriter, round_: int, so_far: Held) -> PlaySteps:
+    held = len(so_far.rewards)
     config = run.config
     general = run.env
     player = weights.load_if_present(run.player_file(round_), "agent")
@@ -78,6 +92,7 @@ def plan_steps(run: RunFolder, writer: EpisodeWriter, round_: int, held: int) ->
     request = replace(
         collecting(config, general, explorer),
         step_limit=longest,
+        stall_limit=config.recording.stall_limit or stall_limit(config, round_, so_far),
         registration=making.registration(general.game_name),
         hashed_options=writer.hashed_options,
         scratch=None if run.compute.workers.remote else writer.scratch,
@@ -85,7 +100,21 @@ def plan_steps(run: RunFolder, writer: EpisodeWriter, round_: int, held: int) ->
     seeds = partial(_seed, run.seed, writer.ever_added)
     most = max(budget, target) - held if budget else np.iinfo(int).max
     in_glances = round(GLANCES_SHARE * target) - held if round_ == 1 else 0
-    return PlaySteps(request, seeds, target - held, most, round_, in_glances)
+    together = config.recording.side_by_side
+    recent = so_far.lengths[-RECENT_EPISODES:].tolist()
+    return PlaySteps(request, seeds, target - held, most, round_, in_glances, together, recent)
+
+
+def stall_limit(config: Config, round_: int, held: Held) -> int:
+    """`recording.stall_factor` times the wait within which a positive reward has usually come."""
+    paid = np.flatnonzero(held.rewards.astype(np.float32) > 0)
+    factor = config.recording.stall_factor
+    if not factor or len(paid) < ENOUGH_GAPS or round_ % PATIENT_ROUNDS == 0:
+        return 0
+    ends = np.cumsum(held.lengths)
+    starts = (ends - held.lengths)[np.searchsorted(ends, paid, "right")]
+    gaps = paid - np.maximum(np.append(-1, paid[:-1]), starts - 1)
+    return max(round(factor * np.quantile(gaps, USUAL_GAPS)), LEAST_STALL)
 
 
 def add_steps(

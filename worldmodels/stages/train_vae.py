@@ -20,6 +20,7 @@ from worldmodels.runs.folder import RunFolder, require
 from worldmodels.store import weights
 from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.store.pairing import check_shape
+from worldmodels.store.pairs import frame_pairs
 from worldmodels.store.recording import open_all
 from worldmodels.store.writer import settle
 from worldmodels.training.fit import (
@@ -84,6 +85,8 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
                 room = max(MEASURED_BYTES // bytes_, 1) if readings else 256
                 batches = train.epoch(-1, min(room, 256))
                 model.standardise(torch.from_numpy(np.concatenate(list(batches))))
+            if untrained and (model.pixels or readings):
+                model.study(*map(torch.from_numpy, frame_pairs(files)))
 
         if exact:
             model = kinds.new_vae(sizes)

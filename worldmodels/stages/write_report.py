@@ -1,13 +1,16 @@
 """Writes one page on how a run went. It shows whatever the run has so far."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from worldmodels.config.schema import General
 from worldmodels.episode import Ending, Episode
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
@@ -19,11 +22,11 @@ from worldmodels.plots.memory import rollout_figure
 from worldmodels.plots.reconstructions import reconstruction_figure
 from worldmodels.plots.states import as_pictures
 from worldmodels.progress import log
-from worldmodels.replay.history import has_signal
 from worldmodels.reporting import charts, probes, sections
 from worldmodels.reporting.advice import Evidence, findings
 from worldmodels.reporting.page import Page
 from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.progress import closing_evaluation
 from worldmodels.runs.trained import TrainedRun, recorded_episodes
 from worldmodels.store.metrics import best_row, column
 from worldmodels.store.recording import Recording
@@ -50,8 +53,7 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
     look = _Look(
         Evidence(_last_job(vae), _last_job(memory), rounds, by_steps=config.has_critic_stage)
     )
-    if run.rollouts.is_file():
-        look.evidence = replace(look.evidence, has_signal=_has_signal(run.rollouts))
+    look.evidence = replace(look.evidence, **_from_the_files(run))
     compressed = config.vae_training.kind != "numbers"
     try:
         if not run.best.exists() and not run.memory.exists():
@@ -99,7 +101,10 @@ def write_report(run: RunFolder, output: Path | None = None) -> Path:
             titles |= {"episodes": "episodes", "validation_steps": "validation steps so far"}
             shown = [row for row in rounds if row.get("return_mean")]
         sections.number_table(page, shown, titles)
-    page.image(png_of(charts.training_curves(vae, memory, controller)), "Training curves")
+    searching = [row for row in controller if not row.get("finish")]
+    finishing = [row for row in controller if row.get("finish")]
+    curves = charts.training_curves(vae, memory, searching, finishing)
+    page.image(png_of(curves), "Training curves")
     if compressed:
         _show_v(page, look, section)
     section("Imagined rollouts", "M dreams on from a real moment, under the recorded actions.")
@@ -140,7 +145,7 @@ def _examine_m(model: TrainedRun, look: _Look) -> None:
             look.evidence,
             errors=errors,
             rewards_vary=_rewards_vary(file, held_out),
-            explorer_returns=_explorer_returns(file),
+            explorer_returns=look.evidence.explorer_returns or _explorer_returns(file),
         )
 
 
@@ -161,10 +166,25 @@ def _examine_v(vae: Vision, episodes: Sequence[Episode], look: _Look) -> None:
         look.dimensions.append((strip, f"z[{dimension}], deviation {deviation:.2f}"))
 
 
-def _has_signal(recording: Path) -> bool:
-    with suppress(WorldModelsError), Recording(recording) as file:
-        return has_signal(file.rewards(0, file.transitions), file.columns["ending"])
-    return True
+def _from_the_files(run: RunFolder) -> dict[str, Any]:
+    found: dict[str, Any] = {"has_signal": run.has_signal()}
+    found["closing_returns"] = (closing_evaluation(run) or {}).get("returns", [])
+    with suppress(WorldModelsError), Recording(run.rollouts) as file:
+        found["explorer_returns"] = _explorer_returns(file)
+        found["left_out"] = _left_out(run.config.general, file.header.env)
+    return found
+
+
+def _left_out(general: General, env: Mapping[str, Any]) -> list[str]:
+    """Of the parts that hold numbers. The space is known only as Gymnasium's text."""
+    pattern = r"'([^']+)': (?:Box|Discrete|MultiDiscrete|MultiBinary)\("
+    numeric = re.findall(pattern, env.get("observation_space", ""))
+    unseen = [name for name, way in general.read.items() if way == "ignore"]
+    unseen = [name for name in unseen if name.rpartition("/")[2] in numeric or name.isdigit()]
+    one_image = len(general.state_shape) == 3 and not general.read
+    if (key := env.get("observation_key")) and (one_image or key in numeric):
+        unseen += [name for name in numeric if name != key.rpartition("/")[2]]
+    return [*unseen, *env.get("left_out", [])]
 
 
 def _rewards_vary(file: Recording, episodes: list[int]) -> bool:

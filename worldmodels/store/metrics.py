@@ -2,12 +2,14 @@
 
 import csv
 import io
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from worldmodels.errors import WorldModelsError
 from worldmodels.store.atomic import write_bytes
 
 
@@ -41,13 +43,32 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, object]], key: Sequence[s
     for row in (*read_rows(path), *rows):
         text = {name: _text(value) for name, value in row.items() if name is not None}
         table[tuple(text.get(name, "") for name in key)] = text
+    _write(path, list(table.values()))
+    return len(table)
+
+
+def check_table_path(path: Path) -> None:
+    if path.suffix.lower() != ".csv" or path.is_dir():
+        raise WorldModelsError(f"The table is a .csv file, which {path} is not.")
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """For people to open. A name that a spreadsheet would take for a formula is marked as text."""
+
+    def cell(value: object) -> str:
+        formula = isinstance(value, str) and re.match(r"[=+@\t\r]|-(?![\d.]+(e.\d+)?$)", value)
+        return f"'{value}" if formula else _text(value)
+
+    _write(path, [{name: cell(value) for name, value in row.items()} for row in rows])
+
+
+def _write(path: Path, rows: Sequence[Mapping[str, str]]) -> None:
     output = io.StringIO()
-    names = list(dict.fromkeys(name for row in table.values() for name in row))
+    names = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(output, names, lineterminator="\n")
     writer.writeheader()
-    writer.writerows(table.values())
-    write_bytes(path, output.getvalue().encode())
-    return len(table)
+    writer.writerows(rows)
+    write_bytes(path, output.getvalue().encode(errors="replace"))
 
 
 def _text(value: object) -> str:

@@ -197,11 +197,13 @@ class Recording:
             return states.astype(np.float32)
         if states.dtype == np.uint8:
             return states
-        return np.rint(np.nan_to_num(states * (255 / self._white))).clip(0, 255).astype(np.uint8)
+        black, white = self.header.env.get("state_range") or (0, self._white)
+        scaled = (states - float(black) if black else states) * (255 / (white - black))
+        return np.rint(np.nan_to_num(scaled)).clip(0, 255).astype(np.uint8)
 
     @cached_property
     def _white(self) -> float:
-        """Frames that are not bytes run from 0 to 1 or from 0 to 255."""
+        """Frames that are not bytes, and state no range, run from 0 to 1 or from 0 to 255."""
         rows = np.linspace(0, self.transitions - 1, 64).astype(int)
         return 1.0 if max(self.states(row, row + 1).max() for row in rows) <= 1 else 255.0
 

@@ -64,8 +64,11 @@ class Spool:
         self._spilled_bytes = 0
 
     def append(self, row: np.ndarray) -> None:
-        assert row.shape == self._shape and row.dtype == self._dtype
-        self._held += row.tobytes()
+        self.extend(row[None])
+
+    def extend(self, rows: np.ndarray) -> None:
+        assert rows.shape[1:] == self._shape and rows.dtype == self._dtype
+        self._held += rows.tobytes()
         if self._folder is not None and len(self._held) > SPILL_BYTES:
             self._move_to_disk()
 

@@ -12,11 +12,12 @@ from worldmodels.dreams.caution import Caution
 from worldmodels.dreams.dream import Sampling
 from worldmodels.dreams.replayed import Replayed, replayed
 from worldmodels.models import checkpoints, descent, kinds
-from worldmodels.models.critic import Critic
+from worldmodels.models.critic import new_critic
 from worldmodels.models.layers import standardise_inputs
 from worldmodels.models.memory import Memory
 from worldmodels.replay.history import History
 from worldmodels.training.actor_critic import ActorCritic
+from worldmodels.training.real_steps import FIRST_LOG_TEMPERATURE, RealStepLearner
 from worldmodels.training.trainee import Trainee
 from worldmodels.weights import Weights
 from worldmodels.workers.threads import torch_threads
@@ -63,16 +64,19 @@ class ControlRound:
         memory.requires_grad_(False)
         sizes = checkpoints.controller_sizes(memory, memory.codec)
         critic_sizes: dict[str, Any] = settings.sizes() | {"n_features": sizes["n_features"]}
+        real = settings.world == "real"
+        if real:
+            critic_sizes["action_space"] = memory.codec.space.model_dump(mode="json")
         new = kinds.new_controller(sizes | config.es_training.sizes())
         controller = Trainee(
             "controller", new, settings.learning_rate, CONTROLLER_FOLLOW, self.device
         )
-        untrained = Critic(**critic_sizes)
+        untrained = new_critic(critic_sizes)
         untrained.scale.fill_(FIRST_CRITIC_SCALE * float(memory.reward_std))
-        critic = Trainee(
-            "critic", untrained, settings.critic_learning_rate, CRITIC_FOLLOW, self.device
-        )
-        tuned = torch.tensor([float(memory.reward_std), 0.0], device=self.device)
+        follow = CONTROLLER_FOLLOW if real else CRITIC_FOLLOW
+        critic = Trainee("critic", untrained, settings.critic_learning_rate, follow, self.device)
+        first_tuned = [FIRST_LOG_TEMPERATURE] if real else [float(memory.reward_std), 0.0]
+        tuned = torch.tensor(first_tuned, device=self.device)
         if self.state is not None:
             controller.restore(self.state)
             critic.restore(self.state)
@@ -81,22 +85,28 @@ class ControlRound:
         for model in (*controller.both, *critic.both):
             standardise_inputs(model, units)
 
-        sampling = Sampling(config.rnn_training.temperature, config.es_training.sampling)
         first, last = settings.entropy_gap
         gap = first + (last - first) * min(self.round / config.rounds, 1)
-        caution = self._caution(memory, history, units.rewards)
-        rows = []
-        for update in range(at_round(settings.updates, self.round)):
-            if update % UPDATES_FOR_WINDOWS == 0:
-                real = replay_some(memory, history, settings.recency, rng)
-                learner = ActorCritic(
-                    settings, memory, sampling, controller, critic, real, caution, tuned
-                )
-            rows.append(learner.update(gap, rng))
+        count = at_round(settings.updates, self.round)
+        if real:
+            learner = RealStepLearner(settings, memory, history, controller, critic, tuned[0])
+            rows = list(learner.updates(count, gap, rng))
+        else:
+            sampling = Sampling(config.rnn_training.temperature, config.es_training.sampling)
+            caution = self._caution(memory, history, units.rewards)
+            rows = []
+            for update in range(count):
+                if update % UPDATES_FOR_WINDOWS == 0:
+                    starts = replay_some(memory, history, settings.recency, rng)
+                    dreamer = ActorCritic(
+                        settings, memory, sampling, controller, critic, starts, caution, tuned
+                    )
+                rows.append(dreamer.update(gap, rng))
         means = torch.stack(rows).mean(0).tolist() if rows else []
-        figures = dict(zip(("dream_return", "entropy"), means, strict=False))
+        names = "mean_value" if real else "dream_return", "entropy"
+        figures = dict(zip(names, means, strict=False))
         arrays = controller.arrays() | critic.arrays() | {"tuned": tuned.cpu().numpy()}
-        return arrays, {"critic": critic_sizes, "figures": figures}
+        return arrays, {"critic": critic_sizes, "discount": settings.discount, "figures": figures}
 
     def _caution(self, memory: Memory, history: History, rewards: torch.Tensor) -> Caution | None:
         weight = self.config.ac_training.caution

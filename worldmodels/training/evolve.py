@@ -88,6 +88,8 @@ def evolve(
             returns = fitness(population, generation).astype(np.float64)
             search.tell(returns - spec.l2_decay * np.square(population).sum(1))
             figures = {"mean": returns.mean(), "max": returns.max(), "sigma": search.sigma}
+            if spec.section == "finish":
+                figures["finish"] = 1
             rows.append(
                 {"round": spec.round, "job": spec.job, "generation": generation + 1} | figures
             )

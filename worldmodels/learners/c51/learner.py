@@ -15,6 +15,7 @@ from worldmodels.learners.c51.network import QNetwork, project
 from worldmodels.learners.learner import Learner
 from worldmodels.learners.towers import as_tensors
 from worldmodels.models import checkpoints
+from worldmodels.models.memory import feature_count
 from worldmodels.replay.training_buffer import TrainingBuffer
 from worldmodels.runs.lookup import find_agent
 from worldmodels.weights import Weights, prefixed
@@ -37,7 +38,7 @@ class C51Learner(Learner):
             for part in "vae", "memory":
                 self.extra_arrays |= prefixed(part, source.under(part))
                 self.extra_meta[part] = source.meta[part]
-            width = self._vae.latent_dim + self._memory.hidden_units
+            width = feature_count(self._memory)
             self.sizes["views"] = [{"name": "state", "shape": [width], "kind": "float32"}]
         online = QNetwork(**self.sizes)
         self.networks.update({"online": online, "target": copy.deepcopy(online)})

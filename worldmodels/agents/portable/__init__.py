@@ -1,0 +1,1 @@
+"""An agent as torch operations alone, from raw observation to action, for ONNX."""

@@ -1,0 +1,97 @@
+"""The commands that take data in and out."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Unpack
+
+from worldmodels.api.paths import as_path
+from worldmodels.config.arguments import checked
+from worldmodels.config.loading import ConfigSource
+from worldmodels.errors import WorldModelsError
+from worldmodels.pipeline.importing import import_into
+from worldmodels.runs.folder import require
+from worldmodels.runs.importing.survey import ActionsAs, Request
+from worldmodels.runs.open import (
+    Options,
+    opened,
+    run_or_pretrained,
+)
+from worldmodels.stages import export
+from worldmodels.store.recording import PathLike
+from worldmodels.store.sources.keys import Align, parse_map
+
+
+@checked
+def import_data(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    source: PathLike,
+    output: PathLike | None = None,
+    keys: Mapping[str, str] | None = None,
+    align: Align | None = None,
+    actions: ActionsAs | None = None,
+    pixel_range: Sequence[float] | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Add another tool's dataset to a recording. Frames are cropped and resized by the config.
+
+    `keys` names the array for each role, as in `{"observation": "cam+joints", "action": "cmd"}`.
+    It and the other arguments settle what a file leaves open: see docs/exchange.md.
+    """
+    ends = None
+    if pixel_range is not None:
+        if len(pixel_range) != 2 or not -math.inf < pixel_range[0] < pixel_range[1] < math.inf:
+            raise WorldModelsError("The pixel range is two numbers: black, and a higher white.")
+        ends = pixel_range[0], pixel_range[1]
+    request = Request(parse_map(keys or {}), align, actions, ends)
+    path = Path(source).expanduser()
+    return import_into(config, as_path(run_dir), path, as_path(output), request, options)
+
+
+@checked
+def export_minari(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    output: PathLike,
+    recording: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Write a recording as a Minari dataset in the new folder `output`."""
+    with opened(config, run_dir, options, writes=False) as folder:
+        source = as_path(recording) or require(folder.rollouts, "record")
+        return export.to_minari(source, Path(output).expanduser())
+
+
+@checked
+def export_keras(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    vae: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Write V as `encoder.keras` and `decoder.keras` in the folder `output`."""
+    with opened(config, run_dir, options, writes=False) as folder:
+        target = as_path(output) or folder.path / "keras"
+        return export.to_keras(folder.load("vae", as_path(vae)), target)
+
+
+@checked
+def export_onnx(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    latest: bool = False,
+    pretrained: str | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Write the best agent, from raw observation to action, as one ONNX file."""
+    run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
+    with opened(config, run_dir, options, writes=False) as folder:
+        target = as_path(output) or (Path() if pretrained else folder.path) / "agent.onnx"
+        return export.to_onnx(folder.latest_agent() if latest else folder.best_agent(), target)

@@ -1,0 +1,196 @@
+"""The commands that use what a run has learned, or prepare one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from worldmodels import pipeline
+from worldmodels.api.paths import Files, as_path, as_paths
+from worldmodels.config.arguments import checked
+from worldmodels.config.loading import ConfigSource
+from worldmodels.config.roles import Affects
+from worldmodels.dreams.planner import Planning
+from worldmodels.errors import WorldModelsError
+from worldmodels.progress import log, reporting
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.lookup import find_player
+from worldmodels.runs.open import (
+    Options,
+    opened,
+    run_or_pretrained,
+    take_seed,
+)
+from worldmodels.runs.planning import agent_to_plan_with
+from worldmodels.runs.starting import Observe
+from worldmodels.runs.trained import TrainedRun
+from worldmodels.seeding import unseen_seeds
+from worldmodels.stages import train_learner as learners
+from worldmodels.stages.compare import compare as compare_stage
+from worldmodels.stages.evaluate import evaluate as evaluate_stage
+from worldmodels.stages.film_dream import film_dream
+from worldmodels.stages.init import write_starter
+from worldmodels.stages.play_game import play_game as play_game_stage
+from worldmodels.stages.predict import predict as predict_stage
+from worldmodels.store.recording import PathLike
+from worldmodels.weights import Weights
+
+
+@checked
+def play_game(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    second: bool = False,
+    **options: Unpack[Options],
+) -> float | None:
+    """Play a board game against the run's best agent, in the terminal. Returns the person's reward,
+    or None if they quit."""
+    config, run_dir = learners.by_default("alphazero", config, run_dir)
+    with opened(config, run_dir, options, only=Affects.GAME) as folder:
+        agent = learners.with_search(folder, folder.best_agent(), options)
+        return play_game_stage(agent, second=second)
+
+
+@checked
+def evaluate(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    episodes: int = 100,
+    latest: bool = False,
+    agent: PathLike | None = None,
+    pretrained: str | None = None,
+    video: PathLike | None = None,
+    render: bool = False,
+    plan: bool = False,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Score the run's best agent on the stock environment, on seeds from `seed` (default 0) up.
+
+    Or score its `latest` V, M and C, or another `agent`: an explorer's name or a run folder.
+    The first episode can go to a `video`, a GIF or MP4; `render` shows them all in a window.
+    With `plan`, it acts by searching in M at each decision.
+    """
+    first_seed = take_seed(options)
+    run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
+    with opened(config, run_dir, options, only=Affects.SCORE) as folder:
+        if agent is not None and latest:
+            raise WorldModelsError("Choose the latest agent or another one, not both.")
+        own: Callable[[], Weights] = folder.latest_agent if latest else folder.best_agent
+        if plan and agent is None:
+            own = partial(agent_to_plan_with, folder, latest=latest)
+        player = own() if agent is None else find_player(agent)
+        if not isinstance(player, str):
+            player = learners.with_search(folder, player, options)
+        planning = Planning(folder.config.plan) if plan else None
+        return evaluate_stage(
+            folder, player, episodes, first_seed, video=as_path(video), render=render, plan=planning
+        )
+
+
+@checked
+def dream(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    steps: int | None = None,
+    horizon: int | None = None,
+    temperature: float | None = None,
+    play: bool = False,
+    latest: bool = False,
+    pretrained: str | None = None,
+    **options: Unpack[Options],
+) -> Path | None:
+    """Write reality, its reconstruction and the dream side by side, as a GIF or MP4 of `steps`
+    decisions. The dream takes a new look after every `horizon`. Or `play` inside it, in a window.
+    """
+    (seed,) = unseen_seeds(take_seed(options), 1)
+    if play and (output, steps, horizon) != (None, None, None):
+        raise WorldModelsError("Playing writes no file, and takes neither steps nor a horizon.")
+    run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
+    if options.get("cluster") is None:
+        options["workers"] = options.get("workers") or 1
+    work = Affects.PLAYED_DREAM if play else Affects.DREAM
+    with opened(config, run_dir, options, only=work) as folder:
+        model = TrainedRun(folder, latest=latest)
+        if not play:
+            target = as_path(output) or (Path() if pretrained else folder.path) / "dream.gif"
+            return film_dream(model, target, steps, horizon, temperature, seed)
+        from worldmodels.screen.play_dream import play_dream
+
+        play_dream(model, temperature, seed)
+        return None
+
+
+@checked
+def report(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    output: PathLike | None = None,
+    **options: Unpack[Options],
+) -> Path:
+    """Write one HTML page on how the run went, and on what to try next."""
+    with opened(config, run_dir, options, only=Affects.REPORT) as folder:
+        if config is not None and folder.changes:
+            folder = replace(folder, config=RunFolder.read(folder.path, None).config)
+            log.warning(f"The report shows the config that {folder.path} has stored.")
+        return pipeline.report(folder, as_path(output))
+
+
+@checked
+def init(
+    env_id: str,
+    output: PathLike | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    observe: Observe | None = None,
+    quiet: bool = False,
+) -> Path:
+    """Write a commented config for an environment, and beside it a picture of what V will see."""
+    with reporting(quiet):
+        return write_starter(env_id, as_path(output), overrides or {}, observe)
+
+
+@checked
+def predict(
+    config: ConfigSource | None = None,
+    run_dir: PathLike | None = None,
+    *,
+    recording: PathLike,
+    horizon: int = 16,
+    csv: PathLike | None = None,
+    picture: PathLike | None = None,
+    latest: bool = False,
+    pretrained: str | None = None,
+    **options: Unpack[Options],
+) -> dict[str, Any]:
+    """Score M on a held-out `recording`, from 1 to `horizon` decisions ahead. Returns the `rows`
+    of the table, and the paths of its `csv` and `picture`."""
+    run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
+    with opened(config, run_dir, options, only=Affects.DREAM) as folder:
+        home = Path() if pretrained else folder.path
+        return predict_stage(
+            TrainedRun(folder, latest=latest),
+            Path(recording).expanduser(),
+            horizon,
+            as_path(csv) or home / "prediction.csv",
+            as_path(picture) or home / "prediction.png",
+        )
+
+
+@checked
+def compare(
+    runs: Files,
+    *,
+    csv: PathLike = "comparison.csv",
+    picture: PathLike = "comparison.png",
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Each of `runs` is a run folder, or a folder of its seeds. Returns the `rows` of the table,
+    and the paths of its `csv` and `picture`."""
+    with reporting(quiet):
+        return compare_stage(as_paths(runs), Path(csv).expanduser(), Path(picture).expanduser())

@@ -1,0 +1,138 @@
+"""The commands that inspect, import and export files."""
+
+import re
+from typing import Any
+
+import click
+
+from worldmodels.cli.group import (
+    DEBUG,
+    JSON,
+    LATEST,
+    OBSERVE,
+    PRETRAINED,
+    SET,
+    VAE,
+    call,
+    common,
+    wm,
+)
+from worldmodels.cli.printing import as_json_text
+
+
+@wm.command()
+@click.argument("path", metavar="FILE")
+@JSON
+@DEBUG
+def info(as_json: bool, **options: Any) -> None:
+    """Describe and check a recording or latent file."""
+    result = call("info", **options)
+    for warning in result["warnings"]:
+        click.echo(f"Warning: {warning}", err=True)
+    if as_json:
+        click.echo(as_json_text(result))
+        return
+    replay = result.pop("replay", {})
+    for name, value in result.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{count} {key}" for key, count in value.items() if count)
+        if name != "warnings" and value is not None:
+            click.echo(
+                f"{name:<17} {value:.6g}" if isinstance(value, float) else f"{name:<17} {value}"
+            )
+    if replay:
+        click.echo(f"{'games_ever':<17} {replay['games_ever']}")
+        click.echo(f"{'mean_length':<17} {replay['mean_length'] or 0:.6g}")
+        if (times := replay["sampled_before_eviction"]) is not None:
+            click.echo(f"{'times_sampled':<17} {times:.3g}, for a step before its eviction")
+        for kind in "agent", "version":
+            named = [pair for pair in replay[f"{kind}s"].items() if pair[0] >= 0]
+            for name, figures in named[-10:]:
+                games, mean = figures["games"], figures["mean_return"]
+                click.echo(f"{f'{kind} {name}':<17} {games} games, mean return {mean:.6g}")
+
+
+@wm.command()
+@click.argument("recording")
+@click.argument("episodes", nargs=-1, type=int, metavar="[EPISODE]...")
+@click.option("--quiet", is_flag=True, help="Show only warnings and the result.")
+@DEBUG
+def drop(**options: Any) -> None:
+    """Set aside a recording's numbered episodes, or all that are damaged or hold NaN."""
+    result = call("drop", **options)
+    click.echo(f"{len(result['dropped'])} dropped, {result['kept']} kept")
+
+
+@wm.command()
+@click.argument("env_id")
+@click.argument("output", required=False, metavar="[OUT.toml]")
+@OBSERVE
+@SET
+@DEBUG
+def init(**options: Any) -> None:
+    """Write a config for an environment, and show what V will see."""
+    click.echo(call("init", **options))
+
+
+def _keys(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    """A comma begins a new role only if an = follows."""
+    keys: dict[str, str] = {}
+    for pair in (pair for text in texts for pair in re.split(r",(?=[^,]*=)", text)):
+        role, equals, names = pair.partition("=")
+        if not equals or role.strip() in keys:
+            raise click.BadParameter(f"{pair!r}: give each role once, as ROLE=NAME or ROLE=A+B.")
+        keys[role.strip()] = names.replace(",", "+")
+    return keys
+
+
+@wm.command("import")
+@click.argument("source")
+@click.argument("output", required=False, metavar="[OUT.h5]")
+@click.option(
+    "--map",
+    "keys",
+    multiple=True,
+    metavar="ROLE=NAME,...",
+    callback=_keys,
+    help="Name the observation, action, reward, done, timeout, start or episode. + joins names.",
+)
+@click.option(
+    "--align",
+    type=click.Choice(["before", "after", "reward-first"]),
+    help="When a row's observation was seen, beside its action.",
+)
+@click.option(
+    "--actions", type=click.Choice(["numbers", "choices", "one-hot"]), help="How to read them."
+)
+@click.option("--pixel-range", nargs=2, type=float, metavar="BLACK WHITE")
+@common
+def import_data(**options: Any) -> None:
+    """Add a dataset to a recording: .npz, HDF5, Minari, LeRobot, or videos with CSVs."""
+    click.echo(call("import_data", **options))
+
+
+@wm.command()
+@click.argument("paths", nargs=-1, metavar="[IN.h5] OUT")
+@click.option("--keras", is_flag=True, help="Write V as Keras models; OUT is optional.")
+@click.option("--onnx", is_flag=True, help="Write the whole agent as one file; OUT is optional.")
+@VAE
+@LATEST
+@PRETRAINED
+@common
+def export(paths: tuple[str, ...], keras: bool, onnx: bool, **options: Any) -> None:
+    """Write a recording as a Minari dataset, V for Keras, or the agent as ONNX."""
+    vae = options.pop("vae")
+    agent = {name: options.pop(name) for name in ("latest", "pretrained")}
+    output = paths[-1] if paths else None
+    if onnx and not (keras or vae) and len(paths) <= 1:
+        click.echo(call("export_onnx", output=output, **agent, **options))
+    elif keras and not (onnx or any(agent.values())) and len(paths) <= 1:
+        click.echo(call("export_keras", output=output, vae=vae, **options))
+    elif not (keras or onnx or vae or any(agent.values())) and len(paths) in (1, 2):
+        recording = paths[0] if len(paths) == 2 else None
+        click.echo(call("export_minari", recording=recording, output=output, **options))
+    else:
+        raise click.UsageError(
+            "Use `wm export [IN.h5] FOLDER`, `wm export --keras [FOLDER]` or "
+            "`wm export --onnx [FILE]`."
+        )

@@ -1,0 +1,104 @@
+"""Results as text."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+FEW_EPISODES = 30
+MOST_NUMBERS = 8  # of a vector, in a printed table
+
+
+def as_json_text(result: dict[str, Any]) -> str:
+    """JSON has no NaN or Infinity, so those are null."""
+    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None))
+
+
+def score_text(result: dict[str, Any]) -> str:
+    score = f"{result['env_id']}: {result['mean']:.1f} ± {result['std']:.1f}"
+    lines = [f"{score} over {result['episodes']} episodes"]
+    if limit := result["max_episode_steps"]:
+        lines[0] += f" of at most {limit} steps"
+    elif result["truncated"]:
+        lines[0] += f", {result['truncated']} of them cut at {result['step_limit']} steps"
+    if result["env_kwargs"]:
+        lines[0] += f", with {json.dumps(result['env_kwargs'], ensure_ascii=False)}"
+    lines += _certainty(result)
+    lines += [f"level {level}: {mean:.1f}" for level, mean in result.get("levels", {}).items()]
+    lines.append(", ".join(f"{name} {version}" for name, version in result["versions"].items()))
+    return "\n".join(lines)
+
+
+def prediction_text(result: dict[str, Any]) -> str:
+    """At horizons that double. The CSV has them all."""
+    rows = result["rows"]
+    last = max(row["horizon"] for row in rows)
+    shown = [
+        row
+        for row in rows
+        if (row["horizon"].bit_count() == 1 or row["horizon"] == last)
+        and (row["number"] is None or row["number"] < MOST_NUMBERS)
+    ]
+    header = "", "measure", "horizon", "M", "repeat last", "V alone"
+    cells = [
+        [
+            row["quantity"] + ("" if row["number"] is None else f"[{row['number']}]"),
+            row["measure"],
+            *(_number(row[name]) for name in ("horizon", "model", "repeat_last", "reconstruction")),
+        ]
+        for row in shown
+    ]
+    return f"{_table(header, cells)}\n{_files(result)}"
+
+
+def comparison_text(result: dict[str, Any]) -> str:
+    rows = result["rows"]
+    settings = [name for name in rows[0] if "." in name]
+    lines = [
+        ["seeds", *(str(row["seeds"]) for row in rows)],
+        ["score", *(_number(row["score"]) for row in rows)],
+        ["95% interval over seeds", *(_interval([row["low"], row["high"]]) for row in rows)],
+        ["scored on", *(row["scored_on"] for row in rows)],
+        *(
+            [name.replace("_", " "), *(_number(row[name]) for row in rows)]
+            for name in ("success_rate", "real_steps", "minutes")
+            if any(row[name] is not None for row in rows)
+        ),
+        *([name, *(f"{row[name]:.40}" for row in rows)] for name in settings),
+    ]
+    return f"{_table(['', *(row['name'] for row in rows)], lines)}\n{_files(result)}"
+
+
+def _files(result: dict[str, Any]) -> str:
+    return f"The table is {result['csv']}, and the picture {result['picture']}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
+        for first, *others in (header, *rows)
+    )
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _interval(ends: Sequence[float | None]) -> str:
+    return "-" if None in ends else " to ".join(map(_number, ends))
+
+
+def _certainty(result: dict[str, Any]) -> list[str]:
+    if result["interval"] is None:
+        lines = ["One episode gives no interval. `wm eval` plays 100."]
+    else:
+        low, high = result["interval"]
+        lines = [f"95% interval of the mean: {low:.1f} to {high:.1f}"]
+        if result["episodes"] < FEW_EPISODES and high - low > abs(result["mean"]) / 2:
+            lines[0] += ". That is unsure: `wm eval` plays 100 episodes."
+    if "success_rate" in result:
+        low, high = result["success_interval"]
+        lines.append(f"success rate: {result['success_rate']:.0%} ({low:.0%} to {high:.0%})")
+    return lines

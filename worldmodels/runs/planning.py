@@ -1,0 +1,26 @@
+"""What a planner is given of a run, which may have no controller."""
+
+from worldmodels.models import checkpoints, kinds
+from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.trained import TrainedRun
+from worldmodels.store import weights
+from worldmodels.weights import Weights
+
+
+def agent_to_plan_with(run: RunFolder, *, latest: bool = False) -> Weights:
+    """With the critic, if one was trained with its M. With no C, one that does nothing."""
+    if run.config.method.learner or (run.best.exists() and not latest):
+        return run.best_agent()
+    model = TrainedRun(run, latest=True)
+    memory = run.load("memory")
+    if model.agent is None:
+        idle = kinds.new_controller(checkpoints.controller_sizes(model.memory, model.memory.codec))
+        meta = {"task": model.task.model_dump(mode="json"), "action_map": "direct"}
+        controller = Weights("controller", checkpoints.arrays_of(idle), meta, str(run.path))
+        return checkpoints.bundle(model.vae_weights, memory, controller)
+    state = weights.load_if_present(run.control_state, "actor and critic")
+    fits = state is not None and state.meta["memory"] == memory.identity
+    if state is None or not (fits and run.config.ac_training.critic):
+        return model.agent
+    critic = checkpoints.critic_in(state)
+    return checkpoints.bundle(model.vae_weights, memory, run.load("controller"), critic)

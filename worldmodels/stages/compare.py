@@ -1,0 +1,99 @@
+"""`wm compare`: several runs, or folders of seeds, in one table and one picture."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from worldmodels.errors import WorldModelsError
+from worldmodels.intervals import bootstrapped
+from worldmodels.plots.canvas import check_picture_path, save_figure
+from worldmodels.plots.comparison import Curves, comparison_figure
+from worldmodels.progress import log
+from worldmodels.runs.folder import RUN_FILE, RunFolder
+from worldmodels.runs.progress import Progress, closing_evaluation
+from worldmodels.store.metrics import check_table_path, write_table
+
+FEW_SEEDS = 5
+
+
+def compare(paths: Sequence[Path], table: Path, picture: Path) -> dict[str, Any]:
+    check_table_path(table)
+    check_picture_path(picture)
+    if not paths or len({path.resolve() for path in paths}) < len(paths):
+        raise WorldModelsError("Name at least one run folder or folder of seeds, and each once.")
+    groups = {str(path): _runs_in(path) for path in paths}
+    progress = {name: [Progress.of(run) for run in runs] for name, runs in groups.items()}
+    rows = [{"name": name} | _summary(runs, progress[name]) for name, runs in groups.items()]
+    settings = {name: _settings(runs) for name, runs in groups.items()}
+    for key in next(iter(settings.values())):
+        if len({value for own in settings.values() for value in own[key]}) > 1:
+            for row, own in zip(rows, settings.values(), strict=True):
+                row[key] = " | ".join(own[key])
+    for name, own in settings.items():
+        if mixed := [key for key, values in own.items() if len(values) > 1]:
+            log.warning(f"The runs in {name} differ in more than their seed: {', '.join(mixed)}.")
+    if any(1 < len(runs) < FEW_SEEDS for runs in groups.values()):
+        log.warning(f"With under {FEW_SEEDS} seeds, a bootstrap interval is too narrow.")
+    write_table(table, rows)
+    curves = {name: [Curves(*each[:4]) for each in own] for name, own in progress.items()}
+    save_figure(picture, comparison_figure(curves))
+    return {"rows": rows, "csv": str(table), "picture": str(picture)}
+
+
+def _runs_in(path: Path) -> list[RunFolder]:
+    files = [path / RUN_FILE] if (path / RUN_FILE).exists() else sorted(path.glob(f"*/{RUN_FILE}"))
+    if not files:
+        raise WorldModelsError(f"{path} is neither a run folder nor a folder of them.")
+    return [RunFolder.read(file.parent, None) for file in files]
+
+
+def _summary(runs: list[RunFolder], progress: list[Progress]) -> dict[str, Any]:
+    """Validation chose the agent, which flatters it. So it is only a stand-in."""
+    closing = [closing_evaluation(run) for run in runs]
+    scores = []
+    for run, own, evaluation in zip(runs, progress, closing, strict=True):
+        if evaluation is not None:
+            scores.append(evaluation["mean"])
+        elif own.kept is not None:
+            scores.append(float(own.validation[own.kept]))
+            log.warning(f"{run.path} has no closing evaluation, so its validation stands in.")
+        else:
+            raise WorldModelsError(
+                f"{run.path} has no score: no agent of it has played in a real environment."
+            )
+    low, high = bootstrapped(np.array(scores)).tolist() if len(runs) > 1 else (None, None)
+    counts = {"validation" if x is None else f"{x['episodes']} unseen episodes" for x in closing}
+    return {
+        "seeds": len(runs),
+        "score": float(np.mean(scores)),
+        "low": low,
+        "high": high,
+        "scored_on": " | ".join(sorted(counts)),
+        "success_rate": _mean([(x or {}).get("success_rate", np.nan) for x in closing]),
+        "real_steps": _mean([own.steps[-1] if len(own.steps) else np.nan for own in progress]),
+        "minutes": _mean([own.minutes[-1] if len(own.steps) else np.nan for own in progress]),
+        "each_seed": ", ".join(
+            f"{run.seed}: {score:.6g}" for run, score in zip(runs, scores, strict=True)
+        ),
+    }
+
+
+def _mean(values: list[float]) -> float | None:
+    return float(np.mean(values)) if np.isfinite(values).all() else None
+
+
+def _settings(runs: list[RunFolder]) -> dict[str, list[str]]:
+    """The values that each key has among them."""
+    each = [run.config.flat() for run in runs]
+    return {
+        key: list(dict.fromkeys(_text(own[key]) for own in each))
+        for key in each[0]
+        if key != "general.seed"
+    }
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,75 @@
+"""Reads HDF5 files: flat as D4RL's are, or with a group for each episode as robomimic's are."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from worldmodels.errors import WorldModelsError
+from worldmodels.store import layout
+from worldmodels.store.rows import LazyRows
+from worldmodels.store.sources.log import Log, Source, files_in, natural_order
+
+# Its `dones` mark every step of success, and the demonstration goes on.
+ROBOMIMIC = {"done": ()}
+
+
+def source(path: Path) -> Source | None:
+    files = files_in(path, ".h5", ".hdf5")
+    return Source("HDF5", partial(_logs, files)) if files else None
+
+
+def _logs(files: list[Path]) -> Iterator[Log]:
+    for path in files:
+        with layout.reading(path):
+            file = layout.open_unlocked(path)
+        with file:
+            with layout.reading(path):
+                if "N_TRANSITIONS" in file.attrs:
+                    raise WorldModelsError(f"{path} is a recording already: it needs no import.")
+                names = datasets_in(file)
+            groups: dict[str, list[str]] = {}
+            for name in names:
+                episode = re.match(r"(data/)?[^/]*\d/|", name)
+                assert episode is not None
+                groups.setdefault(episode[0], []).append(name)
+            loose = groups.pop("", [])
+            if not groups or any(name.startswith("action") for name in loose):
+                yield Log(str(path), {name: partial(rows_of, path, file, name) for name in names})
+                continue
+            for group in sorted(groups, key=natural_order):
+                arrays = {
+                    name.removeprefix(group): partial(rows_of, path, file, name)
+                    for name in groups[group] + loose
+                }
+                usual = ROBOMIMIC if group.startswith("data/demo_") else {}
+                yield Log(f"{group[:-1]} of {path}", arrays, whole=True, usual=usual)
+
+
+def datasets_in(file: h5py.File) -> list[str]:
+    """Links to other files count, so that using one is refused by name."""
+    names: list[str] = []
+
+    def visit(name: str, link: object) -> None:
+        if not (isinstance(link, h5py.HardLink) and isinstance(file[name], h5py.Group)):
+            names.append(name)
+
+    file.visititems_links(visit)
+    return names
+
+
+def rows_of(path: Path, file: h5py.File, name: str, *, ragged: bool = False) -> LazyRows:
+    with layout.reading(path):
+        count = len(layout.dataset(file, name, 0, ragged=ragged))
+        if count > layout.MAX_TRANSITIONS:
+            raise layout.LayoutError(f"has {count:,} rows in {name!r}, which is past the limit")
+        node = layout.dataset(file, name, count, ragged=ragged)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        with layout.reading(path):
+            return node[start:stop]
+
+    return LazyRows(node.shape, node.dtype, read)

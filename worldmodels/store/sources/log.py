@@ -1,0 +1,84 @@
+"""What every layout is read into: named arrays with a row for each moment."""
+
+import re
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from worldmodels.errors import WorldModelsError
+from worldmodels.store.rows import LazyRows
+from worldmodels.task import ActionSpace
+
+Rows = np.ndarray | LazyRows
+Patterns = Mapping[str, tuple[str, ...]]  # for each role, as in --map
+
+
+@dataclass(frozen=True)
+class Log:
+    """A file, or a group within one. An array is opened, and so judged, only if it is used."""
+
+    name: str
+    arrays: Mapping[str, Callable[[], Rows]]
+    whole: bool = False  # it is one episode, whatever its flags say
+    usual: Patterns = field(default_factory=dict)  # its layout's keys, where they are unusual
+    # Columns of a table have no types, and those of observations make one vector.
+    columns: Collection[str] = ()
+    seed: int = -1
+    ending: int | None = None  # if the layout states it
+    has_final: bool = True  # an observation past the last step is a real one
+
+    def refusal(self, reason: str) -> WorldModelsError:
+        return WorldModelsError(f"Cannot import {self.name}: {reason}.")
+
+
+@dataclass(frozen=True)
+class Source:
+    layout: str
+    logs: Callable[[], Iterator[Log]]
+    action_space: ActionSpace | None = None
+    bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # declared, by view
+    env: Mapping[str, Any] = field(default_factory=dict)  # what it states of a `Task`
+    filmed: bool = False  # its frames have a camera's size, which is too large to keep
+    one_view: bool = False  # a lone image stands for the observation, or else all its numbers
+
+
+class Stream:
+    """Rows that can only be decoded in order. Going back starts again."""
+
+    def __init__(self, begin: Callable[[], Generator[np.ndarray, None, None]]) -> None:
+        self._begin = begin
+        self._rows = begin()
+        self._position = 0
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if start < self._position:
+            self.close()
+        rows = list(islice(self._rows, start - self._position, stop - self._position))
+        self._position = stop
+        return np.array(rows)
+
+    def close(self) -> None:
+        self._rows.close()
+        self._rows = self._begin()
+        self._position = 0
+
+
+def part(rows: Rows, start: int, stop: int) -> LazyRows:
+    shape = (stop - start, *rows.shape[1:])
+    return LazyRows(shape, rows.dtype, lambda first, end: rows[start + first : start + end])
+
+
+def natural_order(name: object) -> list[str]:
+    """rollout_2 comes before rollout_10."""
+    return [piece.zfill(20) for piece in re.split(r"(\d+)", str(name))]
+
+
+def files_in(path: Path, *suffixes: str) -> list[Path]:
+    found = [path] if path.is_file() else path.rglob("*")
+    # A leading dot marks the twins that macOS adds to archives.
+    chosen = (file for file in found if file.suffix.lower() in suffixes and file.name[0] != ".")
+    return sorted(chosen, key=lambda file: natural_order(file.as_posix()))
