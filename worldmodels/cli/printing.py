@@ -18,8 +18,8 @@ def score_text(result: dict[str, Any]) -> str:
     lines = [f"{score} over {result['episodes']} episodes"]
     if limit := result["max_episode_steps"]:
         lines[0] += f" of at most {limit} steps"
-    elif result["truncated"]:
-        lines[0] += f", {result['truncated']} of them cut at {result['step_limit']} steps"
+    elif result["at_step_limit"]:
+        lines[0] += f", {result['at_step_limit']} of them cut at {result['step_limit']} steps"
     if result["env_kwargs"]:
         lines[0] += f", with {json.dumps(result['env_kwargs'], ensure_ascii=False)}"
     lines += _certainty(result)

@@ -104,6 +104,8 @@ class Planner:
             held = rng.random((count, 1)) < CORRELATION - 0.2
             choices[:, t] = np.where(held, choices[:, t - 1], choices[:, t])
             kept[:, t] = np.where(held, kept[:, t - 1], kept[:, t])
+        # Only the first action will be taken, so some differ from the plan in that alone.
+        kept[: count // 4] = np.arange(len(plan))[:, None] > 0
         return plan.where(torch.from_numpy(kept), torch.from_numpy(choices))
 
     def _try(self, plans: Tensor, starts: Starts) -> tuple[Tensor, Tensor]:

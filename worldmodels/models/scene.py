@@ -74,7 +74,7 @@ class SceneVae(Vision):
         self.centre.copy_(x.mean(0))
         variance = x.var(0, correction=0).sum(0)
         # The floors are for frames that hardly vary, and for those with no rare colour.
-        for part, least in (slice(self._colours), 255.0**2), (slice(self._colours, None), 0.1):
+        for part, least in (slice(self._colours), 255.0**2), (slice(self._colours, None), 0.01):
             self.spread[part] = (variance[part].sum().clamp(min=least) / ENERGY).sqrt()
 
     def normalise(self, states: Tensor) -> Tensor:

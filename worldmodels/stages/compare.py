@@ -61,17 +61,17 @@ def _summary(runs: list[RunFolder], progress: list[Progress]) -> dict[str, Any]:
             scores.append(float(own.validation[own.kept]))
             log.warning(f"{run.path} has no closing evaluation, so its validation stands in.")
         else:
-            raise WorldModelsError(
-                f"{run.path} has no score: no agent of it has played in a real environment."
-            )
-    low, high = bootstrapped(np.array(scores)).tolist() if len(runs) > 1 else (None, None)
+            scores.append(np.nan)
+            log.warning(f"{run.path} has no score: its training played no real episode.")
+    known = len(runs) > 1 and np.isfinite(scores).all()
+    low, high = bootstrapped(np.array(scores)).tolist() if known else (None, None)
     counts = {"validation" if x is None else f"{x['episodes']} unseen episodes" for x in closing}
     return {
         "seeds": len(runs),
-        "score": float(np.mean(scores)),
+        "score": _mean(scores),
         "low": low,
         "high": high,
-        "scored_on": " | ".join(sorted(counts)),
+        "scored_on": " | ".join(sorted(counts)) if np.isfinite(scores).all() else "nothing",
         "success_rate": _mean([(x or {}).get("success_rate", np.nan) for x in closing]),
         "real_steps": _mean([own.steps[-1] if len(own.steps) else np.nan for own in progress]),
         "minutes": _mean([own.minutes[-1] if len(own.steps) else np.nan for own in progress]),

@@ -57,7 +57,7 @@ def evaluate(
         film = glimpse
     returns: list[float] = []
     successes: list[bool | None] = []
-    truncated = 0
+    truncated = at_limit = 0
     with ExitStack() as stack:
         if render:
             from worldmodels.screen.watch import watch
@@ -76,6 +76,8 @@ def evaluate(
             successes.append(episode.success)
             if episode.ending == Ending.TRUNCATED:
                 truncated += 1
+                if len(episode) * task.action_repeat >= step_limit:
+                    at_limit += 1
             progress.set_postfix(mean=np.mean(returns), refresh=False)
             progress.update()
     if not returns:
@@ -96,6 +98,7 @@ def evaluate(
         "max_episode_steps": run.env.max_episode_steps,
         "step_limit": step_limit,
         "truncated": truncated,
+        "at_step_limit": at_limit,
         "env_kwargs": task.env_kwargs,
         "versions": versions,
         "agent": agent if isinstance(agent, str) else agent.identity,

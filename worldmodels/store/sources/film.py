@@ -15,7 +15,7 @@ SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
 # A playlist under a video's name must not make ffmpeg fetch anything.
 _INPUT = ["-protocol_whitelist", "file", "-format_whitelist", "mov,avi,matroska,webm"]
 # Every stored frame once. By default ffmpeg drops or repeats some, to keep a constant rate.
-_OUTPUT = ["-vsync", "passthrough"]
+_OUTPUT = ["-fps_mode", "passthrough"]
 
 
 class Film:

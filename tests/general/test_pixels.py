@@ -1,0 +1,174 @@
+"""The general method's parts for images."""
+
+import cv2
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import worldmodels
+from tests.general.tasks import SMALL, named
+from tests.toy import QUICK, contents
+from worldmodels.episode import Episode
+from worldmodels.models import kinds
+from worldmodels.models.critic import new_critic
+from worldmodels.models.memory import features_of, watch
+from worldmodels.replay.history import SEGMENT, History
+from worldmodels.runs.starting import config_for_env
+from worldmodels.stages.record_steps import Held, stall_limit
+from worldmodels.task import ActionSpace, Task
+
+THREE = ActionSpace.of(spaces.Discrete(3))
+
+
+def court(ball, bat=20.0, score=0):
+    """A ball of two pixels, a bat ten times as large, and a score that is larger still."""
+    frame = np.full((48, 48, 3), 60, np.uint8)
+    frame[:4, : 3 * score] = 200
+    cv2.circle(frame, np.rint(16 * np.array(ball)).astype(int).tolist(), 12, (255,) * 3, -1, 16, 4)
+    cv2.circle(frame, (16 * 44, round(16 * bat)), 40, (0, 220, 0), -1, 16, 4)
+    return frame
+
+
+def trained(kind, frames, latents, steps, rate):
+    torch.manual_seed(0)
+    sizes = {"kind": kind, "state_shape": frames.shape[1:], "latent_dim": latents, "channels": 8}
+    vision = kinds.new_vae(sizes).train()
+    vision.study(frames[:-1], frames[1:])
+    optimiser = torch.optim.Adam(vision.parameters(), rate)
+    for _ in range(steps):
+        batch = frames[torch.randint(len(frames), (16,))]
+        error, kl = vision.losses(batch, torch.randn(16, latents))
+        optimiser.zero_grad()
+        (error + 0.2 * kl).mean().backward()
+        optimiser.step()
+    return vision.eval().encode(frames)[0].detach().numpy()
+
+
+def explained(z, truth):
+    inputs = np.c_[z, np.ones(len(z))]
+    fit = np.linalg.lstsq(inputs[::2], truth[::2], rcond=1e-4)[0]
+    return 1 - np.square(inputs[1::2] @ fit - truth[1::2]).mean(0) / truth.var(0)
+
+
+def test_sprites_place_a_tiny_ball_beside_a_bat_and_a_score():
+    places = np.random.default_rng(0).uniform(8, 38, (400, 3))
+    frames = np.stack([court(x[:2], x[2], n // 40) for n, x in enumerate(places)])
+    z = trained("sprites", torch.from_numpy(frames), 20, 120, 2e-2)
+    assert explained(z, places).min() > 0.97
+
+
+def test_a_scene_keeps_a_rare_colour_that_its_pixels_would_hide():
+    rng = np.random.default_rng(0)
+    walls = rng.uniform(40, 160, (600, 4, 4, 1)).repeat(8, 1).repeat(8, 2).repeat(3, 3)
+    frames, place = walls.astype(np.uint8), rng.integers(4, 28, 600)
+    frames[np.arange(600), 16, place] = 255, 200, 0
+    z = trained("scene", torch.from_numpy(frames), 8, 250, 2e-3)
+    nearest = np.square(z[:100, None] - z[100:]).sum(2).argmin(1)
+    assert np.abs(place[:100] - place[100:][nearest]).mean() < 3  # 8 by chance
+
+
+class Moves(gym.Env):
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Box(0, 255, (48, 48, 3), np.uint8)
+
+    def __init__(self, what, fps=None):
+        self.what = what
+        self.metadata = {"render_fps": fps} if fps else {}
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.t += 1
+        if self.what == "camera":
+            wave = 128 + 100 * np.sin((np.arange(48) + self.t) / 4)
+            frame = np.uint8(wave[:, None, None] + np.zeros((48, 3)))
+        else:
+            frame = court((9, 9), 8 + (self.t * {"glides": 1, "jumps": 7}[self.what]) % 30)
+        return frame, 0.0, False, self.t > 60, {}
+
+
+@pytest.mark.parametrize(
+    ("what", "fps", "given", "kind", "repeat"),
+    [
+        ("glides", 25, {}, "sprites", 2),
+        ("glides", None, {}, "sprites", 1),
+        ("jumps", 50, {}, "sprites", 1),
+        ("camera", 50, {}, "scene", 3),
+        ("camera", 50, {"general.action_repeat": 1, "vae_training.keypoints": 2}, "", 1),
+    ],
+)
+def test_v_and_the_repeat_are_chosen_by_how_the_picture_moves(what, fps, given, kind, repeat):
+    overrides = {"general.env_kwargs": {"what": what, "fps": fps}} | given
+    config = config_for_env(f"{__name__}:Moves", overrides, None)
+    assert (config.vae_training.kind, config.general.action_repeat) == (kind, repeat)
+    assert config.ac_training.world == "real"
+
+
+def motion_lstm():
+    torch.manual_seed(0)
+    sizes = {"latent_dim": 2, "action_space": THREE, "hidden_units": 4, "n_gaussians": 1}
+    return kinds.new_memory(sizes | {"kind": "motion_lstm"})
+
+
+def test_motion_is_the_squashed_change_and_unrolling_equals_stepping():
+    memory = motion_lstm()
+    z, actions = torch.randn(3, 5, 2), torch.randint(3, (3, 5, 1)).float()
+    states = watch(memory, z, actions)
+    change = z[:, 2] - z[:, 1]
+    motion = [features_of(memory, z[:, t], states[:, t])[:, 2:4] for t in (0, 2)]
+    torch.testing.assert_close(motion, [torch.zeros(3, 2), 4 * change / (2 + change.abs())])
+    last, whole = memory.unroll(states[:, 1], z[:, 1:], actions[:, 1:])
+    after, single = memory.step(states[:, 4], z[:, 4], actions[:, 4])
+    torch.testing.assert_close([last, whole.z.mean[:, -1]], [after, single.z.mean])
+
+
+def test_the_features_of_a_history_are_those_of_watching_each_episode():
+    rng, memory = np.random.default_rng(0), motion_lstm()
+    episodes = [
+        Episode(rng.normal(size=(n, 2, 2)), rng.integers(3, size=(n, 1)), np.zeros(n))
+        for n in (3, SEGMENT + 5, 9)
+    ]
+    history = History.of(Task(env_id="", action_space=THREE, state_shape=(2,)), "", episodes)
+    found = history.features(memory)
+    for first, count in (0, 4), (4, SEGMENT), (4 + SEGMENT, 6), (SEGMENT + 10, 10):
+        z, actions = (torch.tensor(x[first : first + count]) for x in (history.z, history.actions))
+        expected = features_of(memory, z, watch(memory, z[None], actions[None])[0])
+        torch.testing.assert_close(found[first : first + count], expected)
+
+
+def test_a_critic_of_choices_finds_its_best_and_survives_a_change_of_units():
+    space = ActionSpace.of(spaces.MultiDiscrete([2, 3]))
+    critic = new_critic({"n_features": 4, "critic_layers": [8], "action_space": space})
+    torch.nn.init.normal_(critic.head.weight)
+    features = torch.randn(5, 4)
+    every = torch.cartesian_prod(torch.arange(2.0), torch.arange(3.0))
+    values = torch.stack([critic(features, action.expand(5, 2)) for action in every])
+    critic.rescale(torch.tensor(3.0), torch.tensor(7.0))
+    torch.testing.assert_close(critic(features), values.amax(0))
+    torch.testing.assert_close(critic(features, every[4].expand(5, 2)), values[4])
+
+
+def test_the_stall_limit_follows_the_waits_for_reward():
+    config = worldmodels.load_config({"recording": {"steps": 1, "stall_factor": 3}})
+    every_twentieth = Held(np.full(30, 130), np.tile(np.arange(130) % 20 == 19, 30) - 0.1)
+    assert [stall_limit(config, n, every_twentieth) for n in (3, 4)] == [60, 0]
+    assert stall_limit(config, 3, Held(np.array([130]), every_twentieth.rewards[:130])) == 0
+
+
+REAL = SMALL | {"ac_training.world": "real", "ac_training.updates": 150, "es_training.epochs": 2}
+REAL |= {"recording.steps": [600, 200], "recording.side_by_side": 4, "ac_training.trace": 0.9}
+REAL |= {"rnn_training.epochs": 1, "rnn_training.steps_per_epoch": 10}
+REAL |= {"rnn_training.kind": "motion_lstm", "es_training.validation_share": 0.5}
+
+
+@pytest.mark.parametrize("takes", ["discrete", "box", "multi_binary"])
+def test_c_learns_a_late_reward_from_real_steps(takes):
+    overrides = REAL | {"general.env_kwargs": {"takes": takes}}
+    result = worldmodels.run(named("Harvest"), "run", steps=1400, overrides=overrides, **QUICK)
+    assert result["mean"] > 2.5
+    seeds = contents("run/rollouts.h5")["per_episode/seed"]
+    assert len(set(seeds)) == len(seeds) == 70
