@@ -110,7 +110,7 @@ def train_mem(**options: Any) -> None:
 @click.argument("latents", nargs=-1, metavar="[LATENTS.h5]...")
 @common
 def train_ac(**options: Any) -> None:
-    """Train C's hidden layers and a critic, in the dream."""
+    """Train C's hidden layers and a critic."""
     click.echo(call("train_ac", **options))
 
 

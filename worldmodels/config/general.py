@@ -139,7 +139,7 @@ def _for_pixels(sight: Sight, steps: int, repeat: int) -> Sections:
 def _vision(sight: Sight) -> dict[str, Any]:
     own: dict[str | None, dict[str, Any]] = {
         "sprites": {"epochs": [2, 0], "batch_size": 16, "learning_rate": 1e-2},
-        "scene": {"channels": 24, "batch_size": 64, "learning_rate": 1.5e-3},
+        "scene": {"epochs": [10, 0], "channels": 24, "batch_size": 64, "learning_rate": 1.5e-3},
     }
     trained = {"epochs": [4, 0], "steps_per_epoch": 400}
     if sight.kind in own:

@@ -12,7 +12,7 @@ from worldmodels.views import Reading, unpack
 DECISIONS = 240
 HOLD = 8
 CONTRAST = 8  # of 255. A smaller difference is noise.
-SPRITES_SHARE = 0.05
+SPRITES_SHARE = 0.1
 SMOOTH = 1.25
 DECISIONS_A_SECOND = 12.5
 LONGEST_REPEAT = 3

@@ -18,7 +18,7 @@ from worldmodels.models.vision import Vision
 NUMBERS = 5  # for each slot: its row, its column, its size and two for its slant
 # How exactly each of them is known, which keeps M from magnifying one that only flickers.
 PRECISION = (0.05, 0.05, 0.2, 0.2, 0.2)
-MOVING_SHARE = 1 / 16  # of a frame's pixels are looked at
+MOVING_SHARE = 1 / 8  # of a frame's pixels are looked at
 NOISE = 0.04  # a smaller difference from the background, summed over channels, is none
 EXTENT = 3.2  # places run from -EXTENT to EXTENT
 SLOW = 0.1  # a region whose frames are this alike, beside its variance, counts half
