@@ -160,6 +160,7 @@ def test_gradients_may_be_switched_off(mode, finished):
 @pytest.mark.parametrize("command", [["eval"], ["info", "any.h5"]])
 def test_json_has_no_nan_or_infinity(command, monkeypatch):
     result = {"warnings": [], "mean": np.nan, "returns": [np.inf, -np.inf, 0.5], "name": "NaN"}
-    monkeypatch.setattr(cli, "_call", lambda *_, **__: result)
+    for name in "evaluate", "info":
+        monkeypatch.setattr(worldmodels, name, lambda **_: result)
     printed = CliRunner().invoke(cli.wm, [*command, "--json"]).stdout
     assert json.loads(printed) == result | {"mean": None, "returns": [None, None, 0.5]}

@@ -1,6 +1,7 @@
 """The general method's parts, against independent formulas."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -187,13 +188,15 @@ def test_a_clocks_change_is_measured_from_zero_and_never_across_episodes():
     episodes = []
     for size in 5, 9:
         z = np.stack([2.0 * np.arange(size + 1), (-1.0) ** np.arange(size + 1)], -1)
-        latents = np.stack([z, z], 1)
+        latents = np.stack([z, np.full_like(z, -30)], 1)
         steps = np.zeros((size, 1)), np.zeros(size)
         episodes.append(Episode(latents[:-1], *steps, Ending.TRUNCATED, latents[-1]))
     history = History.of(Task(env_id="", action_space=BOX, state_shape=(2,)), "", episodes)
     units = history.units(CPU)
     np.testing.assert_allclose(units.change_std, [2, 2], rtol=1e-6)
     np.testing.assert_allclose(units.z_std, history.z.std(0), rtol=1e-6)
+    unsure = replace(history, variances=np.float32([[0, 100]])).units(CPU)
+    assert (unsure.z_std[1], unsure.change_std[1]) == (10, 5)
 
 
 def test_an_action_with_no_bounds_is_not_drawn_towards_zero():

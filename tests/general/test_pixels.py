@@ -15,6 +15,8 @@ from worldmodels.models import kinds
 from worldmodels.models.critic import new_critic
 from worldmodels.models.memory import features_of, watch
 from worldmodels.replay.history import SEGMENT, History
+from worldmodels.runs import rationed
+from worldmodels.runs.lookup import find_agent
 from worldmodels.runs.starting import config_for_env
 from worldmodels.stages.record_steps import Held, stall_limit
 from worldmodels.task import ActionSpace, Task
@@ -172,3 +174,20 @@ def test_c_learns_a_late_reward_from_real_steps(takes):
     assert result["mean"] > 2.5
     seeds = contents("run/rollouts.h5")["per_episode/seed"]
     assert len(set(seeds)) == len(seeds) == 70
+
+
+def test_validation_chooses_between_the_trained_controller_and_an_evolved_one(monkeypatch):
+    played = []
+
+    def race(run, agent, ration, rival):
+        played.append(agent.identity)
+        return [next(scores)] * 3, [None] * 3, 60
+
+    monkeypatch.setattr(rationed, "_race", race)
+    overrides = REAL | {"ac_training.updates": 2, "es_training.epochs": 8, "run.eval_episodes": 0}
+    overrides |= {"general.env_kwargs": {"takes": "box"}, "run.rounds": 1}
+    for winner, own in enumerate([[2.0, 1.0], [1.0, 2.0]]):
+        scores = iter(own)
+        worldmodels.run(named("Harvest"), f"run{winner}", overrides=overrides, **QUICK)
+        assert played[-2] != played[-1]
+        assert find_agent(f"run{winner}").identity == played[-2:][winner]

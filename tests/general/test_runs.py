@@ -152,7 +152,8 @@ def test_a_stored_general_run_still_plays_and_carries_on(tmp_path):
     first = metrics.read_rows(folder / "logs/rounds.csv")
     assert worldmodels.load_agent(folder).act(np.zeros(4, "f")) in (0, 1)
     assert worldmodels.run("CartPole-v1", folder, steps=400, **QUICK)["env_steps"] == 400
-    assert metrics.read_rows(folder / "logs/rounds.csv")[: len(first)] == first
+    rows = metrics.read_rows(folder / "logs/rounds.csv")[: len(first)]
+    assert [{name: row[name] for name in first[0]} for row in rows] == first
 
 
 def test_it_takes_pixels_too_and_trains_v_again_when_asked():

@@ -114,7 +114,7 @@ def test_large_planes_are_averaged_down_and_keep_a_lone_pixel(showing):
 def test_it_says_how_each_part_is_read_and_a_key_overrides_that(caplog):
     with caplog.at_level(logging.INFO, "worldmodels"):
         config = config_for_env(ROBOT, {"general.read.map": "numbers"}, None)
-    assert [line.strip() for line in caplog.messages[1:-1]] == [
+    assert [line.strip() for line in caplog.messages[1:7]] == [
         "arm/joints: 2 numbers",
         "arm/tool: a category from -1 to 2",
         "camera: a colour image, at 64x64",
@@ -232,8 +232,8 @@ def test_a_task_that_needs_a_camera_and_a_vector_is_learned_only_with_both(
     blind_to, latents, low, high
 ):
     overrides = SMALL | TINY_V | {"vae_training.steps_per_epoch": 80, "run.eval_episodes": 10}
-    overrides |= {"recording.steps": [700, 100], "rnn_training.epochs": [6, 1]}
-    overrides |= {"rnn_training.steps_per_epoch": 40, "ac_training.updates": 50}
+    overrides |= {"recording.steps": [700, 100], "rnn_training.epochs": 1}
+    overrides |= {"rnn_training.steps_per_epoch": 10, "ac_training.updates": 250}
     overrides |= {"es_training.epochs": 0, "vae_training.pictures": False}
     overrides["vae_training.latent_space_dim"] = latents
     if blind_to:

@@ -51,8 +51,9 @@ def folder(_video):
         "Trial of Monday\n\n" + CLEAN.replace(",", "\t").replace("0.001", "1E-3"),
         CLEAN.replace(",", ", ").replace("reward", '"Reward"').replace("-", "\N{MINUS SIGN}"),
         ",dx,dy,reward\n0,0.5,-1,0\n1,0.25,1,0\n2,-0.5,0.001,1.5\n",
+        "# " + CLEAN.replace("\n", ",fine\n").replace("0.0,", "#N/A,"),
     ],
-    ids=["clean", "excel", "decimal commas", "title and tabs", "typed", "pandas"],
+    ids=["clean", "excel", "decimal commas", "title and tabs", "typed", "pandas", "remarks"],
 )
 def test_a_csv_as_people_save_it(folder, text):
     (folder / "a.csv").write_bytes(text.encode())
@@ -77,6 +78,7 @@ def test_a_csv_as_people_save_it(folder, text):
         (CLEAN.replace("0.2,", "0.05,"), "out of order: 'time'"),
         (CLEAN.replace("dy", "dx"), "two columns named 'dx'"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("reward", "reward\ns,mm,cm,points"), "two header lines"),
         ("", "no row of numbers"),
     ],
 )

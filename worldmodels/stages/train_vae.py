@@ -85,7 +85,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
                 room = max(MEASURED_BYTES // bytes_, 1) if readings else 256
                 batches = train.epoch(-1, min(room, 256))
                 model.standardise(torch.from_numpy(np.concatenate(list(batches))))
-            if untrained and (model.pixels or readings):
+            if untrained and settings.kind and (model.pixels or readings):
                 model.study(*map(torch.from_numpy, frame_pairs(files)))
 
         if exact:

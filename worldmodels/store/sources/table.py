@@ -28,7 +28,7 @@ class Table:
         except (OSError, csv.Error) as error:
             raise self._refusal(str(error)) from error
         self._decimal_commas = delimiter != "," and any(";" in x or "\t" in x for x in lines)
-        rows = {line: row for line, row in rows.items() if any(row) and not row[0].startswith("#")}
+        rows = {line: row for line, row in rows.items() if any(row) and not _is_comment(row)}
         first = next((line for line, row in rows.items() if self._is_data(row)), None)
         if first is None:
             raise self._refusal("it has no row of numbers")
@@ -37,13 +37,20 @@ class Table:
         # Whatever stands above the header is a title.
         above = [row for line, row in rows.items() if line < first]
         header = above[-1] if above else [f"column{n + 1}" for n in range(width)]
+        if len(above) > 1 and len(header) == len(above[-2]) == sum(map(bool, above[-2])) > 1:
+            raise self._refusal("it has two header lines. Keep only the one with the names")
         self._rows = {line: row for line, row in self._rows.items() if row != header}
-        self._header = header
+        self._header = [header[0].removeprefix("# "), *header[1:]]  # as NumPy writes it
         self._places = self._columns()
         self.names = list(self._places)
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def has_numbers(self, name: str) -> bool:
+        place = self._places[name]
+        cells = (cell for row in self._rows.values() for cell in row[place : place + 1])
+        return any(self._number(cell) is not None for cell in cells)
 
     def column(self, name: str) -> np.ndarray:
         """It is a row short if the last row leaves it blank, as one with no action does."""
@@ -93,3 +100,8 @@ def _fit(lines: list[str], delimiter: str) -> tuple[int, bool]:
     """How many lines it splits alike. A comma loses a tie, since it may be a decimal one."""
     counts = Counter(line.count(delimiter) for line in lines if delimiter in line)
     return max(counts.values(), default=0), delimiter != ","
+
+
+def _is_comment(row: list[str]) -> bool:
+    """Not a spreadsheet's #N/A."""
+    return row[0].startswith("# ") and not any(row[1:])

@@ -82,7 +82,8 @@ def _logs(episodes: dict[Path, dict[str, Path]], opened: Callable[[Path], Film])
             for name, video in cameras.items():
                 stack.callback(opened(video).close)
                 arrays[name] = partial(_frames, opened(video), rows)
-            usual = _usual([name for name in rows.names if name not in clocks], list(cameras))
+            numbers = [x for x in rows.names if x not in clocks and rows.has_numbers(x)]
+            usual = _usual(numbers, list(cameras))
             yield Log(str(path), arrays, whole=True, usual=usual, columns=rows.names)
 
 
