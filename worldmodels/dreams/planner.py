@@ -29,6 +29,9 @@ CORRELATION = 0.8  # of a candidate's changes from one step to the next
 SCALES = (0.1, 1.2)  # of those changes, in halves of an action's range
 FOLLOW_CHANCES = (0.3, 0.95)  # that a discrete candidate keeps the plan's choice at a step
 CARRY = 0.8  # of the last decision's plan
+# The best of many candidates is often only the critic's largest error. So a step's change to C must
+# promise this much, in deviations of the returns.
+DOUBT = 0.1
 
 # From what is imagined and the actions [B, T, A] that lead to it, to [B] or [B, T].
 Cost = Callable[[Trajectory, Tensor], Tensor]
@@ -122,11 +125,13 @@ class Planner:
         future = imagine(memory, policy, starts, noise)
         if self._cost is not None:
             return -_total(self._cost(future, torch.stack(taken, 1)), plans), taken[0]
-        value: Tensor | float = 0.0
-        if guides.critic is not None:
-            last = features_of(memory, *future.state)
-            value = guides.critic(last, self._actions(last, self._unchanged[:1]))
-        return returns(future, guides.objective, value), taken[0]
+        if guides.critic is None:
+            return returns(future, guides.objective), taken[0]
+        last = features_of(memory, *future.state)
+        value = guides.critic(last, self._actions(last, self._unchanged[:1]))
+        changes = plans.square() if self._continuous else plans.isfinite().float()
+        price = DOUBT * guides.critic.scale * changes.mean(2).sum(1)
+        return returns(future, guides.objective, value) - price, taken[0]
 
     def _actions(self, features: Tensor, changes: Tensor) -> Tensor:
         codec = self._guides.codec

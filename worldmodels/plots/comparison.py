@@ -11,6 +11,7 @@ from matplotlib.ticker import EngFormatter
 from worldmodels.intervals import bootstrapped
 
 POINTS = 100
+LONGEST_NAME = 44
 
 
 class Curves(NamedTuple):
@@ -33,7 +34,8 @@ def comparison_figure(groups: Mapping[str, Sequence[Curves]]) -> Figure:
             _band(axes, xs, [run.validation for run in runs], colour, "-", 0.2)
             for x, run in zip(xs, runs, strict=True):
                 axes.plot(x, run.validation, ".", color=colour, markersize=4)
-        label = f"{name}, {len(runs)} seed{'s' * (len(runs) > 1)}".replace("$", r"\$")
+        short = name if len(name) <= LONGEST_NAME else f"...{name[-LONGEST_NAME:]}"
+        label = f"{short}, {len(runs)} seed{'s' * (len(runs) > 1)}".replace("$", r"\$")
         handles.append(Line2D([], [], color=colour, label=label))
     by_steps.set(xlabel="real steps, without validation", ylabel="return")
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -46,7 +48,7 @@ def comparison_figure(groups: Mapping[str, Sequence[Curves]]) -> Figure:
         fontsize="medium",
     )
     figure.legend(
-        handles, [str(x.get_label()) for x in handles], loc="outside lower center", ncols=3
+        handles, [str(x.get_label()) for x in handles], loc="outside lower center", ncols=2
     )
     return figure
 
