@@ -103,7 +103,7 @@ def space_of_data(example: np.ndarray, bounds: tuple[float, float] | None) -> gy
         bounds = (0, 255) if example.dtype == np.uint8 else (-np.inf, np.inf)
     whole = example.dtype.kind in "iu" and all(float(bound).is_integer() for bound in bounds)
     dtype: Any = np.int64 if whole else np.float64
-    return gym.spaces.Box(*bounds, example.shape, dtype)
+    return gym.spaces.Box(bounds[0], bounds[1], example.shape, dtype)
 
 
 def _is_whole(space: Any) -> bool:
