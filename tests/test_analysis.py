@@ -186,16 +186,16 @@ class Guess(gym.Env):
         return np.float32([self.shown]), reward, False, self.t == 6, {}
 
 
-@pytest.mark.parametrize(("task", "updates", "least"), [("Guess", 900, 5), ("Rail", 400, -2.5)])
-def test_planning_beats_a_controller_that_has_hardly_trained(task, updates, least):
+@pytest.mark.parametrize(("task", "critic", "gain"), [("Guess", False, 1.3), ("Rail", True, 3)])
+def test_planning_beats_a_controller_that_has_hardly_trained(task, critic, gain):
     overrides = BRIEF | {"recording.steps": 600, "run.rounds": 1, "run.eval_episodes": 0}
-    overrides |= {"rnn_training.steps_per_epoch": updates, "ac_training.updates": 1}
-    overrides |= {"es_training.epochs": 0}
+    overrides |= {"rnn_training.steps_per_epoch": 900, "ac_training.updates": 1}
+    overrides |= {"es_training.epochs": 0, "ac_training.critic": critic, "plan.horizon": 3}
     worldmodels.run(f"{__name__}:{task}", "run", overrides=overrides, **QUICK)
     steered, planned = (
         worldmodels.evaluate(None, "run", episodes=3, plan=plan, **QUICK) for plan in (False, True)
     )
-    assert planned["mean"] > least > steered["mean"] + 1
+    assert planned["mean"] > steered["mean"] + gain
     agent, env = worldmodels.load_agent("run", plan=True), globals()[task]()
     state, total, over = env.reset(seed=0)[0], 0, False
     while not over:

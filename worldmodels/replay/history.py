@@ -40,7 +40,7 @@ class History:
     lengths: np.ndarray  # [E]
     endings: np.ndarray  # [E]
     has_final: np.ndarray  # [E]
-    variances: np.ndarray  # [E, Z], of V's posterior
+    variances: np.ndarray  # [E, Z], of V's posterior, and at most the prior's 1
 
     @classmethod
     def of(cls, task: Task, vae: str, episodes: Sequence[Episode]) -> "History":
@@ -60,7 +60,7 @@ class History:
             np.array([len(episode) for episode in episodes]),
             np.array([episode.ending for episode in episodes]),
             np.array([episode.final_state is not None for episode in episodes]),
-            np.array([np.exp(episode.states[:, 1]).mean(0) for episode in episodes], np.float32),
+            np.array([np.exp(x.states[:, 1].clip(max=0)).mean(0) for x in episodes], np.float32),
         )
 
     def extended(self, episodes: Sequence[Episode]) -> "History":

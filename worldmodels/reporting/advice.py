@@ -16,6 +16,10 @@ NO_SIGNAL = (
     "Try more --steps, a general.action_repeat of 4, a reward that shows progress, or adding "
     "episodes that reach the goal with `wm import`.",
 )
+NO_REWARDS = (
+    "Every recorded step is worth the same, so no controller is trained.",
+    "If the data has rewards, import it with --map reward=NAME. Or plan with a goal or a cost.",
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Evidence:
     errors: HorizonErrors | None = None
     rewards_vary: bool = True
     has_signal: bool = True
+    has_simulator: bool = True
+    selective_v: bool = False  # it leaves much of a frame out on purpose
     by_steps: bool = False  # the run has a budget of steps, and C has a critic
     explorer_returns: Sequence[float] = field(default_factory=list)
     closing_returns: Sequence[float] = field(default_factory=list)  # the best agent's, unseen
@@ -43,7 +49,8 @@ class Finding(NamedTuple):
 
 def findings(evidence: Evidence) -> list[Finding]:
     """In the order of the pipeline, since each stage is only as good as the one before."""
-    signal = [] if evidence.has_signal else [Finding("Rewards", *NO_SIGNAL)]
+    problem, remedy = NO_SIGNAL if evidence.has_simulator else NO_REWARDS
+    signal = [] if evidence.has_signal else [Finding("Rewards", problem, remedy)]
     about = _about_views, _about_v, _about_m, _about_c
     return [*signal, *(finding for each in about for finding in each(evidence))]
 
@@ -71,7 +78,7 @@ def _about_v(evidence: Evidence) -> Iterator[Finding]:
             "V has collapsed: its latents say nothing about what is seen.",
             "Lower vae_training.kl_weight, or raise vae_training.epochs.",
         )
-    elif evidence.unexplained is not None and evidence.unexplained > 0.4:
+    elif (evidence.unexplained or 0) > 0.4 and not evidence.selective_v:
         yield Finding(
             "V",
             f"Reconstructions miss {evidence.unexplained:.0%} of what varies between states.",
@@ -172,7 +179,7 @@ def _is_climbing(evidence: Evidence) -> bool:
         scores = np.array([part.mean() for part in np.array_split(played, 4)])
     if len(scores) < 2:
         return False
-    earlier, late = np.split(scores, [len(scores) - max(len(scores) // 3, 1)])
+    earlier, late = np.split(scores, [2 * len(scores) // 3])
     explorer = [np.mean(evidence.explorer_returns)] if len(evidence.explorer_returns) else []
     gain = scores.max() - min([scores.min(), *explorer])
     return bool(min(late.mean(), late[-1]) - earlier.max() > CLIMB * gain)
