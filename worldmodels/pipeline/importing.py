@@ -1,7 +1,9 @@
 """`wm import`: which recording the episodes go to, and under which config."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from worldmodels.config.loading import ConfigSource, load_config
 from worldmodels.config.schema import Config
@@ -38,13 +40,12 @@ def import_into(
             run_dir = run_dir or Path("data", "runs", file_name(source.resolve().stem))
             if not (run_dir / RUN_FILE).exists():
                 return _into_new_run(dataset, run_dir, options)
-    shaped = bool({"general.state_shape", "general.crop_range"} & overrides.keys())
     configured = in_run or config is not None or (classic and "general.state_shape" in overrides)
     if not (configured or classic):
         config = {"general.game_name": ""}
     chosen_game = output is None or (configured and (config is not None or run_dir is not None))
     with opened(config, run_dir, options, writes=in_run) as run:
-        way: Freedom = "configured" if configured else "shaped" if shaped else "free"
+        way: Freedom = "configured" if configured else _freedom(overrides)
         return import_data(
             dataset, run.config, output or run.rollouts, way, chosen_game=chosen_game
         )
@@ -55,15 +56,19 @@ def _into_new_run(dataset: Dataset, folder: Path, options: Options) -> Path:
     overrides = options.get("overrides") or {}
     wishes = {key: x for key, x in overrides.items() if key.startswith("general.")}
     reading = load_config(Config(), wishes)
-    shaped = bool({"general.state_shape", "general.crop_range"} & wishes.keys())
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder, prefix=".import-") as scratch:
         recording = Path(scratch, "rollouts.h5")
-        import_data(dataset, reading, recording, "shaped" if shaped else "free", chosen_game=False)
+        import_data(dataset, reading, recording, _freedom(overrides), chosen_game=False)
         with opened(
             config_for_recording(recording, overrides), folder, options, editable=True
         ) as run:
             recording.replace(run.rollouts)
     log.info(f"To learn from them: wm run -d {folder}")
     return run.rollouts
+
+
+def _freedom(overrides: Mapping[str, Any]) -> Freedom:
+    """Where no config says what the states must be."""
+    return "shaped" if {"general.state_shape", "general.crop_range"} & overrides.keys() else "free"

@@ -14,11 +14,16 @@ FORMATS = (".png", ".pdf", ".svg")
 GAP = 2  # pixels between the cells of a grid
 
 
-def grid(cells: np.ndarray, rows: Sequence[str], columns: Sequence[str], title: str) -> Figure:
-    """`cells` is `[rows, columns, height, width, 3]`."""
+def mosaic_of(cells: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """`[rows, columns, height, width, 3]` as one picture, and a cell's height and width in it."""
     padded = np.pad(cells, [(0, 0), (0, 0), (0, GAP), (0, GAP), (0, 0)], constant_values=255)
     height, width = padded.shape[2:4]
-    mosaic = padded.swapaxes(1, 2).reshape(len(cells) * height, -1, 3)
+    return padded.swapaxes(1, 2).reshape(len(cells) * height, -1, 3), height, width
+
+
+def grid(cells: np.ndarray, rows: Sequence[str], columns: Sequence[str], title: str) -> Figure:
+    """`cells` is `[rows, columns, height, width, 3]`."""
+    mosaic, height, width = mosaic_of(cells)
     inches = np.array(mosaic.shape[1::-1]) / min(max(height, width), 2.5 * height)
     left, top = 1.6, 0.75
     size = np.array([max(inches[0] + left + 0.1, 7), inches[1] + top + 0.1])

@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from worldmodels.plots.canvas import mosaic_of
+
 COLUMNS = 4
 MOST_PANELS = 16
 MOST_FRAMES = 8
@@ -50,9 +52,8 @@ def _show(axes: Any, example: Mapping[str, np.ndarray]) -> None:
     cells = np.stack(list(example.values()))
     most = max(MOST_FRAMES * cells.shape[2] // cells.shape[3], 2)
     steps = np.unique(np.linspace(0, cells.shape[1] - 1, most).round().astype(int))
-    cells = np.pad(cells[:, steps], [(0, 0), (0, 0), (0, 2), (0, 2), (0, 0)], constant_values=255)
-    height, width = cells.shape[2:4]
-    axes.imshow(cells.swapaxes(1, 2).reshape(len(cells) * height, -1, 3), interpolation="nearest")
+    mosaic, height, width = mosaic_of(cells[:, steps])
+    axes.imshow(mosaic, interpolation="nearest")
     axes.set_xticks((np.arange(len(steps)) + 0.5) * width, [f"+{step + 1}" for step in steps])
     axes.set_yticks((np.arange(len(cells)) + 0.5) * height, list(example))
     axes.tick_params(length=0)

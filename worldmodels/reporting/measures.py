@@ -30,8 +30,10 @@ def ssim(guess: np.ndarray, seen: np.ndarray) -> np.ndarray:
 
     def one(x: np.ndarray, y: np.ndarray) -> float:
         first, second = SSIM_STABILISERS
-        product = mean(x) * mean(y)
-        squares = mean(x) ** 2 + mean(y) ** 2
+        mean_x = mean(x)
+        mean_y = mean(y)
+        product = mean_x * mean_y
+        squares = mean_x**2 + mean_y**2
         luminance = (2 * product + first) / (squares + first)
         structure = (2 * (mean(x * y) - product) + second) / (
             mean(x * x + y * y) - squares + second

@@ -36,8 +36,8 @@ def load_agent(
     at each decision: for reward, for the least `cost(future, actions)`, or to reach the
     observation `goal`.
     """
-    aims = (cost is not None) + (goal is not None)
-    if aims > plan:
+    aims = [aim for aim in (cost, goal) if aim is not None]
+    if len(aims) > 1 or (aims and not plan):
         raise WorldModelsError("Give a cost or a goal, not both, and with plan=True.")
     with _loading(trust):
         if not plan:
