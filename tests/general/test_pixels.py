@@ -85,8 +85,9 @@ class Moves(gym.Env):
 
     def step(self, action):
         self.t += 1
-        if self.what == "camera":
-            wave = 128 + 100 * np.sin((np.arange(48) + self.t) / 4)
+        if "camera" in self.what:
+            light, depth = (30, 6) if "dark" in self.what else (128, 100)
+            wave = light + depth * np.sin((np.arange(48) + self.t) / 4)
             frame = np.uint8(wave[:, None, None] + np.zeros((48, 3)))
         else:
             frame = court((9, 9), 8 + (self.t * {"glides": 1, "jumps": 7}[self.what]) % 30)
@@ -100,6 +101,7 @@ class Moves(gym.Env):
         ("glides", None, {}, "sprites", 1),
         ("jumps", 50, {}, "sprites", 1),
         ("camera", 50, {}, "scene", 3),
+        ("dark camera", None, {}, "scene", 1),
         ("camera", 50, {"general.action_repeat": 1, "vae_training.keypoints": 2}, "", 1),
     ],
 )

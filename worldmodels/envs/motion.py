@@ -11,7 +11,9 @@ from worldmodels.views import Reading, unpack
 
 DECISIONS = 240
 HOLD = 8
-CONTRAST = 8  # of 255. A smaller difference is noise.
+# A smaller difference is noise. In a dark scene all differences are small, so it scales with light.
+CONTRAST = 1 / 24  # of the mean brightness
+LEAST_CONTRAST = 2.0  # of 255
 SPRITES_SHARE = 0.1
 SMOOTH = 1.25
 DECISIONS_A_SECOND = 12.5
@@ -67,7 +69,8 @@ def watch(general: General) -> tuple[Motion, int]:
 def _moving_share(clips: list[np.ndarray]) -> float:
     frames = np.concatenate(clips)
     sample = frames[:: max(len(frames) // 128, 1)].astype(np.float32)
-    moving = np.abs(sample - np.median(sample, 0)).max(-1) > CONTRAST
+    noise = max(CONTRAST * float(sample.mean()), LEAST_CONTRAST)
+    moving = np.abs(sample - np.median(sample, 0)).max(-1) > noise
     return float(np.median(moving.mean((1, 2))))
 
 
