@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from safetensors.numpy import load_file
 
 import worldmodels
 from tests.general.tasks import SMALL, named
@@ -193,3 +194,34 @@ def test_validation_chooses_between_the_trained_controller_and_an_evolved_one(mo
         worldmodels.run(named("Harvest"), f"run{winner}", overrides=overrides, **QUICK)
         assert played[-2] != played[-1]
         assert find_agent(f"run{winner}").identity == played[-2:][winner]
+
+
+AFRESH = REAL | {"ac_training.updates": 4, "ac_training.afresh": 5, "es_training.epochs": 0}
+AFRESH |= {"general.env_kwargs": {"takes": "discrete"}, "run.eval_episodes": 0, "run.rounds": 2}
+
+
+@pytest.mark.parametrize("world", ["real", "dream"])
+def test_the_last_round_owes_nothing_to_the_earlier_c_and_critic(world):
+    settings = AFRESH | {"ac_training.world": world}
+    # Both rounds are played at random, so the runs differ only in what round 1 taught C.
+    for first in 4, 8:
+        overrides = settings | {"ac_training.updates": [first, 4]}
+        worldmodels.run(named("Harvest"), f"run{first}", overrides=overrides, **QUICK)
+    one, other = (load_file(f"run{n}/resume/actor_critic.safetensors") for n in (4, 8))
+    assert one["critic.steps"] == 4 * 5
+    np.testing.assert_equal(one, other)
+
+
+@pytest.mark.parametrize(
+    ("afresh", "last", "kept"),
+    [(5, [4.0, 5.0, 5.0], 1), (5, [], 1), (5, [1.0, 2.0, 3.0], 0), (0, [4.0, 5.0, 5.0], 0)],
+)
+def test_an_agent_that_began_afresh_is_kept_unless_clearly_beaten(afresh, last, kept, monkeypatch):
+    def race(run, agent, ration, rival):
+        returns = {1: [4.0, 5.0, 6.0], 2: last}[run.round]
+        return returns, [None] * len(returns), 0
+
+    monkeypatch.setattr(rationed, "_race", race)
+    overrides = AFRESH | {"ac_training.afresh": afresh}
+    worldmodels.run(named("Harvest"), "run", overrides=overrides, **QUICK)
+    assert find_agent("run").meta["controller"]["round"] == 1 + kept

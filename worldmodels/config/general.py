@@ -27,6 +27,7 @@ PIXEL_ROUND_STEPS = 10_000  # the most
 PIXEL_MEMORY_UPDATES = 0.02
 PIXEL_CONTROL_UPDATES = 0.25
 PIXEL_LEAST_WORK = 6000
+PIXEL_LAST_UPDATES = 20_000  # of the last round, unless all the others together have fewer
 SPRITE_LATENTS = 30
 
 Sections = dict[str, dict[str, Any]]
@@ -113,6 +114,7 @@ def _for_pixels(sight: Sight, steps: int, repeat: int) -> Sections:
     decisions = max(each // repeat, 2)
     work = max(decisions, min(PIXEL_LEAST_WORK, 2 * decisions))
     first = max(min(PIXEL_FIRST_DECISIONS * repeat, steps // 4), 1)
+    updates = round(PIXEL_CONTROL_UPDATES * work)
     # A moving camera sees new things once the agent gets somewhere.
     again = {"epochs": [2, 0, 0, 2, 0, 0, 0, 2, 0, 0, 0, 0, 0, 2, 0]}
     return {
@@ -125,7 +127,8 @@ def _for_pixels(sight: Sight, steps: int, repeat: int) -> Sections:
         },
         "ac_training": {
             "world": "real",
-            "updates": round(PIXEL_CONTROL_UPDATES * work),
+            "updates": updates,
+            "afresh": min(round(PIXEL_LAST_UPDATES / updates), max(steps // each, 1)),
             "recency": 0.3,
             "discount": 0.975,
             "trace": 0.75,

@@ -185,6 +185,7 @@ class RnnTraining(Training):
 
 class AcTraining(Section):
     updates: ByRound[Count] = (0,)
+    afresh: Count = 0
     world: Annotated[Literal["dream", "real"], Shapes(optional=True)] = "dream"
     dreams: Annotated[Size, _DREAMT] = 128
     horizon: Annotated[Size, _DREAMT] = 4
@@ -381,6 +382,10 @@ class Config(Section):
             return self.run.rounds
         numbers = range(1, (self.run.rounds or self.run.steps) + 1)
         return min(bisect_left(numbers, self.run.steps, key=self.steps_after) + 1, len(numbers))
+
+    def begins_afresh(self, round_: int) -> bool:
+        """Whether that round trains a new C and critic."""
+        return bool(self.ac_training.afresh) and round_ >= self.rounds
 
     @classmethod
     def fields(cls) -> dict[str, FieldInfo]:

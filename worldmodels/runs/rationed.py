@@ -28,6 +28,7 @@ class Ration:
     most: int  # 0 if none is due
     usual: int  # past this, a few episodes are enough
     may_stop: bool  # its verdict could end the run
+    favoured: bool = False  # the agent is kept unless it is clearly beaten
 
 
 def ration_for(run: RunFolder, history: History) -> Ration:
@@ -42,7 +43,8 @@ def ration_for(run: RunFolder, history: History) -> Ration:
     usual = round(earned / progress / VALIDATIONS)
     left = int(earned - spent)
     if progress == 1:
-        return Ration(left, left, False)
+        # The best of many short validations was lucky, and one that began afresh is usually better.
+        return Ration(left, left, False, favoured=config.begins_afresh(run.round))
     near = _is_near_goal(run, history)
     cost = (ENOUGH_TO_STOP if near else ENOUGH) * int(history.lengths[-RECENT_LENGTHS:].max())
     # Late agents are the likely winners, so most is saved for them, and some for the very last.
@@ -84,6 +86,7 @@ def keep_the_best(run: RunFolder, agents: list[Weights], ration: Ration) -> dict
     for waiting, agent in zip(range(len(agents), 0, -1), agents, strict=True):
         most = (ration.most - (spent - before) // run.config.general.action_repeat) // waiting
         share = replace(ration, most=most, usual=ration.usual // len(agents))
+        share = replace(share, favoured=ration.favoured and not rows)
         figures, steps = _keep_if_best(run, agent, share)
         spent += steps
         rows.append(figures)
@@ -105,15 +108,16 @@ def _keep_if_best(run: RunFolder, agent: Weights, ration: Ration) -> tuple[dict[
     else:
         returns, successes, steps = _race(run, agent, ration, rival)
     if not returns:
+        kept = ration.favoured or not held
         if ration.most > 0 and run.round >= run.config.rounds:
-            kept = "an earlier one" if held else "it unjudged"
+            which = "it unjudged" if kept else "an earlier one"
             log.warning(
                 f"The last agent outlived the {ration.most:,} decisions left for validation, so "
-                f"the run keeps {kept}. `wm eval --latest` scores it."
+                f"the run keeps {which}. `wm eval --latest` scores it."
             )
-        if not held:
+        if kept:
             weights.save(run.best, agent)
-        return {"best": int(not held)}, steps
+        return {"best": int(kept)}, steps
     mean = float(np.mean(returns))
     holds = None
     if ration.may_stop and len(returns) >= ENOUGH_TO_STOP:
@@ -121,7 +125,7 @@ def _keep_if_best(run: RunFolder, agent: Weights, ration: Ration) -> tuple[dict[
     # On the same episodes, so that agents are compared and not their luck. A tie goes to the newer.
     shared = min(len(returns), len(rival))
     best = not rival or np.mean(returns[:shared]) >= np.mean(rival[:shared])
-    best = best and not _is_beaten(returns, rival)
+    best = (best or ration.favoured) and not _is_beaten(returns, rival)
     if best or (holds is not None and holds >= (run.config.run.stop_at or 0)):
         best = True
         result = {"exam": conditions, "mean": mean, "returns": returns, "steps": steps}

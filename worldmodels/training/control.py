@@ -1,10 +1,12 @@
 """One round of C's and the critic's training, carried on from the last."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from worldmodels import seeding
 from worldmodels.config.schema import Config, at_round
@@ -29,6 +31,9 @@ WINDOWS = 2048
 WINDOW_STEPS = 16
 UPDATES_FOR_WINDOWS = 320
 FIRST_CRITIC_SCALE = 5  # in units of reward
+# Of a round that begins afresh: the last share of its updates, and how the averages follow in it.
+SETTLING_SHARE = 0.3
+SETTLED_FOLLOW = 0.003
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,8 @@ class ControlRound:
         critic = Trainee("critic", untrained, settings.critic_learning_rate, follow, self.device)
         first_tuned = [FIRST_LOG_TEMPERATURE] if real else [float(memory.reward_std), 0.0]
         tuned = torch.tensor(first_tuned, device=self.device)
-        if self.state is not None:
+        afresh = config.begins_afresh(self.round)
+        if self.state is not None and not afresh:
             controller.restore(self.state)
             critic.restore(self.state)
             tuned = torch.tensor(self.state.arrays["tuned"], device=self.device)
@@ -87,28 +93,37 @@ class ControlRound:
 
         first, last = settings.entropy_gap
         gap = first + (last - first) * min(self.round / config.rounds, 1)
-        count = at_round(settings.updates, self.round)
-        if real:
-            learner = RealStepLearner(settings, memory, history, controller, critic, tuned[0])
-            rows = list(learner.updates(count, gap, rng))
-        else:
+
+        def learn(count: int) -> Iterator[Tensor]:
+            if real:
+                learner = RealStepLearner(settings, memory, history, controller, critic, tuned[0])
+                yield from learner.updates(count, gap, rng)
+                return
             sampling = Sampling(config.rnn_training.temperature, config.es_training.sampling)
             caution = self._caution(memory, history, units.rewards)
-            rows = []
             for update in range(count):
                 if update % UPDATES_FOR_WINDOWS == 0:
                     starts = replay_some(memory, history, settings.recency, rng)
                     dreamer = ActorCritic(
                         settings, memory, sampling, controller, critic, starts, caution, tuned
                     )
-                rows.append(dreamer.update(gap, rng))
+                yield dreamer.update(gap, rng)
+
+        count = at_round(settings.updates, self.round)
+        if afresh:
+            total = count * settings.afresh
+            count = round(SETTLING_SHARE * total)
+            list(learn(total - count))
+            controller.follow_at(SETTLED_FOLLOW)
+            critic.follow_at(SETTLED_FOLLOW)
+        rows = list(learn(count))
         means = torch.stack(rows).mean(0).tolist() if rows else []
         names = "mean_value" if real else "dream_return", "entropy"
         figures = dict(zip(names, means, strict=False))
         arrays = controller.arrays() | critic.arrays() | {"tuned": tuned.cpu().numpy()}
         return arrays, {"critic": critic_sizes, "discount": settings.discount, "figures": figures}
 
-    def _caution(self, memory: Memory, history: History, rewards: torch.Tensor) -> Caution | None:
+    def _caution(self, memory: Memory, history: History, rewards: Tensor) -> Caution | None:
         weight = self.config.ac_training.caution
         if self.config.general.game_name or not weight:
             return None

@@ -31,7 +31,7 @@ class Trainee(Generic[Model]):
         self.model = checkpoints.place(model, device).train()
         self.steps = 0
         self._rate = rate
-        self._follow = get_ema_multi_avg_fn(1 - follow)
+        self.follow_at(follow)
         pairs = zip(self.model.parameters(), self.average.parameters(), strict=True)
         trained = [(weight, average) for weight, average in pairs if weight.requires_grad]
         self._weights: list[Tensor] = [weight for weight, _ in trained]
@@ -43,6 +43,9 @@ class Trainee(Generic[Model]):
     @property
     def both(self) -> tuple[Model, Model]:
         return self.model, self.average
+
+    def follow_at(self, share: float) -> None:
+        self._follow = get_ema_multi_avg_fn(1 - share)
 
     def step(self, loss: Tensor) -> None:
         """AdamW, after clipping the gradient's norm."""
