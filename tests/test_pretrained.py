@@ -18,7 +18,7 @@ def listing(name):
 @pytest.mark.parametrize("name", ["carracing", "takecover"])
 def test_each_is_small_and_dreams_without_writing_to_its_folder(name):
     before = listing(name)
-    assert sum(before.values()) < 5e6
+    assert sum(before.values()) < 10e6
     assert worldmodels.dream(pretrained=name, steps=4, **QUICK).as_posix() == "dream.gif"
     assert listing(name) == before
 

@@ -25,6 +25,7 @@ from worldmodels.runs.open import (
 from worldmodels.runs.planning import agent_to_plan_with
 from worldmodels.runs.starting import Observe
 from worldmodels.runs.trained import TrainedRun
+from worldmodels.runs.viewer import Viewer, viewer_file
 from worldmodels.seeding import unseen_seeds
 from worldmodels.stages import train_learner as learners
 from worldmodels.stages.compare import compare as compare_stage
@@ -102,10 +103,12 @@ def dream(
     play: bool = False,
     latest: bool = False,
     pretrained: str | None = None,
+    viewer: bool = True,
     **options: Unpack[Options],
 ) -> Path | None:
     """Write reality, its reconstruction and the dream side by side, as a GIF or MP4 of `steps`
     decisions. The dream takes a new look after every `horizon`. Or `play` inside it, in a window.
+    A pretrained agent's `viewer` draws the dream, unless that is False.
     """
     (seed,) = unseen_seeds(take_seed(options), 1)
     if play and (output, steps, horizon) != (None, None, None):
@@ -115,7 +118,8 @@ def dream(
         options["workers"] = options.get("workers") or 1
     work = Affects.PLAYED_DREAM if play else Affects.DREAM
     with opened(config, run_dir, options, only=work) as folder:
-        model = TrainedRun(folder, latest=latest)
+        viewed = viewer and not latest and viewer_file(folder).exists()
+        model = Viewer(folder) if viewed else TrainedRun(folder, latest=latest)
         if not play:
             target = as_path(output) or (Path() if pretrained else folder.path) / "dream.gif"
             return film_dream(model, target, steps, horizon, temperature, seed)

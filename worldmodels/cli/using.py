@@ -51,7 +51,10 @@ def evaluate(as_json: bool, **options: Any) -> None:
 @click.option("--play", is_flag=True, help="Open a window and play inside the dream.")
 @click.option("--steps", type=int, help="Decisions to film.  [default: 200]")
 @click.option("--horizon", type=int, help="Steps between looks at reality.  [default: 20]")
-@click.option("--temperature", type=float, help="[default: rnn_training.temperature]")
+@click.option(
+    "--temperature", type=float, help="[default: rnn_training.temperature; a viewer's is 1]"
+)
+@click.option("--viewer/--no-viewer", default=True, help="Or show the agent's own V and M.")
 @LATEST
 @PRETRAINED
 @common

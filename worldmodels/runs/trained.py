@@ -1,7 +1,7 @@
 """A run's trained models, with some real experience to hold them against."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -105,6 +105,12 @@ class TrainedRun:
         return DreamEpisodes(
             self.memory, starts, sampling, self.run.config.rnn_training.reward_clip
         )
+
+    def driver(self) -> Callable[[DreamEpisodes], np.ndarray] | None:
+        """The agent, if there is one, for taking over a single dream from now on."""
+        if (mind := self.mind) is None:
+            return None
+        return lambda episodes: mind.actions(episodes.features())[0]
 
     def _recorded_starts(self, start: str) -> Starts:
         if start not in ("opening", "anywhere"):

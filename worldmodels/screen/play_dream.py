@@ -46,16 +46,18 @@ def _play(window: Window, model: TrainedRun, episodes: DreamEpisodes, seed: int)
         steps = 0
         total = 0.0
         ended = False
+        driving = model.driver() if by_agent else None
         show("starting", 0)
         while not ended:
             pressed, held = window.keys()
+            if pressed.count("tab") % 2:
+                by_agent = not by_agent
+                driving = model.driver() if by_agent else None
             if window.closed or "r" in pressed:
                 break
             warmer = TEMPERATURE_STEP * sum(_WARMER.get(name, 0) for name in pressed)
             episodes.sampling = model.sampling(max(episodes.sampling.temperature + warmer, 0.0))
-            by_agent ^= pressed.count("tab") % 2 == 1
-            driving = model.mind if by_agent else None
-            action = driving.actions(episodes.features())[0] if driving else keymap.action(held)
+            action = driving(episodes) if driving else keymap.action(held)
             who = "the agent plays" if driving else "no agent yet" if by_agent else "you play"
             if action is None:
                 show(who, WAITING_FRAME)
