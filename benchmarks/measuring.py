@@ -9,12 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import psutil
+import torch
 
 import worldmodels
 from worldmodels.agents.jobs import Play, close_simulators, play
@@ -23,6 +24,7 @@ from worldmodels.workers import Workers
 
 WM = [sys.executable, "-m", "worldmodels"]
 RESULTS = Path(__file__).parent / "results"
+Figures = Iterator[tuple[str, float]]
 
 
 class Measured(NamedTuple):
@@ -42,6 +44,32 @@ def measure(*arguments: object) -> Measured:
     if process.returncode:
         sys.exit(f"failed: wm {' '.join(map(str, arguments))}")
     return Measured(time.perf_counter() - began, peak / 1e6, process.stdout.read())
+
+
+def rate(work: Callable[[], object], seconds: float = 2) -> float:
+    """Calls a second."""
+    work()
+    began, calls = time.perf_counter(), 0
+    while time.perf_counter() - began < seconds:
+        work()
+        calls += 1
+    return calls / (time.perf_counter() - began)
+
+
+def compared(what: str, ours: float, name: str, theirs: float) -> Figures:
+    yield f"{what}: ours", ours
+    yield f"{what}: {name}", theirs
+    yield f"{what}: ours over {name}", ours / theirs
+
+
+def best_product_rate() -> float:
+    """FLOP/s, of square matrices in torch or NumPy, with the threads that they now have."""
+    rates = []
+    for side in 256, 512, 1024, 2048:
+        square = torch.randn(side, side)
+        for a in square, square.numpy():
+            rates.append(2 * side**3 * rate(lambda a=a: a @ a, 0.5))
+    return max(rates)
 
 
 def scratch_run(source: Path, folder: Path, *names: str) -> Path:
@@ -91,3 +119,7 @@ def report(name: str, rows: list[dict[str, object]]) -> None:
             writer = csv.DictWriter(stream, names, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
+
+
+def report_figures(name: str, *parts: Figures) -> None:
+    report(name, [{"figure": k, "value": float(f"{x:.3g}")} for part in parts for k, x in part])

@@ -20,7 +20,7 @@ import gymnasium as gym
 import numpy as np
 import plain
 import torch
-from measuring import WM, measure, report
+from measuring import WM, Figures, best_product_rate, compared, measure, rate, report_figures
 from threadpoolctl import threadpool_limits
 
 import worldmodels
@@ -38,26 +38,9 @@ from worldmodels.training import fit
 from worldmodels.training.fitness import RealFitness
 from worldmodels.workers.jobs import keep_freed_memory
 
-Figures = Iterator[tuple[str, float]]
 TRACKS = 3
 BATCHES = 500
 TURNS = 3
-
-
-def rate(work: Callable[[], object], seconds: float = 2) -> float:
-    """Calls a second."""
-    work()
-    began, calls = time.perf_counter(), 0
-    while time.perf_counter() - began < seconds:
-        work()
-        calls += 1
-    return calls / (time.perf_counter() - began)
-
-
-def compared(what: str, ours: float, name: str, theirs: float) -> Figures:
-    yield f"{what}: ours", ours
-    yield f"{what}: {name}", theirs
-    yield f"{what}: ours over {name}", ours / theirs
 
 
 def evolution(run: RunFolder, mind: Mind) -> Figures:
@@ -132,14 +115,9 @@ def dreams(run: RunFolder, mind: Mind) -> Figures:
     ours, what = steps(imagine_fused, JOB_DREAMS), "dream, steps a second"
     yield from compared(what, ours, "plain batch", steps(imagine, JOB_DREAMS))
     yield from list(compared(what, ours, "one at a time", steps(imagine, 1)))[1:]
-    products = []
-    for side in 256, 512, 1024, 2048:
-        square = torch.randn(side, side)
-        for a in square, square.numpy():
-            products.append(2 * side**3 * rate(lambda a=a: a @ a, 0.5))
     weights = sum(x.numel() for x in [*memory.parameters(), mind.controller.weights] if x.ndim == 2)
     yield from compared(
-        "dream, GFLOP/s", 2 * weights * ours / 1e9, "best product", max(products) / 1e9
+        "dream, GFLOP/s", 2 * weights * ours / 1e9, "best product", best_product_rate() / 1e9
     )
 
 
@@ -227,8 +205,7 @@ def main() -> None:
         trainings(run),
         commands(),
     )
-    rows = [{"figure": k, "value": float(f"{v:.3g}")} for part in parts for k, v in part]
-    report("speed", rows)
+    report_figures("speed", *parts)
 
 
 if __name__ == "__main__":
