@@ -101,19 +101,18 @@ def unseen_returns(folder: Path, episodes: int) -> np.ndarray:
     return np.array(returns)
 
 
-def hardware(device: object = "cpu") -> str:
+def hardware() -> str:
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line for line in lines if line.startswith("model name")).partition(": ")[2]
-    cores = f"{os.cpu_count()} cores of {name}"
-    return cores if str(device) == "cpu" else f"{torch.cuda.get_device_name(device)} and {cores}"
+    return f"{os.cpu_count()} cores of {name}"
 
 
-def report(name: str, rows: list[dict[str, object]], device: object = "cpu") -> None:
+def report(name: str, rows: list[dict[str, object]]) -> None:
     """Print the rows, and write them to results/NAME.csv. An old row keeps its hardware."""
     names = [*{name: None for row in rows for name in row if name != "hardware"}, "hardware"]
-    rows = [{"hardware": hardware(device)} | row for row in rows]
+    rows = [{"hardware": hardware()} | row for row in rows]
     RESULTS.mkdir(exist_ok=True)
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
         for stream in file, sys.stdout:

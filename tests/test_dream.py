@@ -7,7 +7,7 @@ import torch
 from tests.toy import toy, write_numbered
 from worldmodels.dreams.cpu import imagine_fused
 from worldmodels.dreams.dream import Sampling, Starts, Trajectory, imagine
-from worldmodels.dreams.jobs import DreamReturns, Models, Trial
+from worldmodels.dreams.jobs import Models, Trial, dream_returns
 from worldmodels.dreams.returns import Objective, returns
 from worldmodels.dreams.starts import random_moments, starts_and_surprises, starts_at
 from worldmodels.episode import Episode
@@ -64,7 +64,7 @@ def test_a_population_in_one_batch_equals_its_members_alone(memory, method):
 
     def found(candidates):
         rng = np.random.default_rng(0)
-        return DreamReturns(models)(candidates, starts, torch.zeros(4, 0, 3), trial, rng)
+        return dream_returns(models, candidates, starts, torch.zeros(4, 0, 3), trial, rng)
 
     alone = torch.cat([found(member[None]) for member in population])
     torch.testing.assert_close(found(population), alone, atol=1e-5, rtol=0)
@@ -111,7 +111,7 @@ def test_recorded_surprises_and_recorded_actions_give_back_the_recording(memory,
     memory.__class__ = type("Unfused", (MdnLstm,), {})
     plan, trial = torch.arange(4.0, 10).view(1, 6, 1), Trial(6, Sampling(1.0), Objective())
     rng = np.random.default_rng(0)
-    found = DreamReturns(Models(memory, None, None))(plan, starts, surprises, trial, rng)
+    found = dream_returns(Models(memory, None, None), plan, starts, surprises, trial, rng)
     np.testing.assert_allclose(torch.cat(seen[:5]), [[0, t, 0] for t in range(4, 9)], atol=1e-4)
     assert found.isfinite().all()
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from worldmodels.models.memory import Memory, Mixture, features_of
-from worldmodels.workers.graphs import send
 
 Policy = Callable[[int, Tensor], Tensor]  # from the step's number and [B, F] to actions [B, A]
 
@@ -55,10 +54,10 @@ class Sampling(NamedTuple):
 
     def noise(self, memory: Memory, batch: int, steps: int, rng: np.random.Generator) -> DreamNoise:
         shape = batch, steps, memory.latent_dim
-        normal = send(rng.standard_normal(shape, np.float32), memory.device)
+        normal = torch.from_numpy(rng.standard_normal(shape, np.float32)).to(memory.device)
         uniform = None
         if self.method == "mixture":
-            uniform = send(rng.random(shape, np.float32), memory.device)
+            uniform = torch.from_numpy(rng.random(shape, np.float32)).to(memory.device)
         return DreamNoise(normal, uniform, self.temperature if memory.stochastic else 0.0)
 
 

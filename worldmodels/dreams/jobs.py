@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from worldmodels import seeding
 from worldmodels.config.schema import Config, at_round
 from worldmodels.dreams.cpu import imagine_fused
-from worldmodels.dreams.dream import DreamNoise, Policy, Sampling, Starts, imagine
+from worldmodels.dreams.dream import Policy, Sampling, Starts, imagine
 from worldmodels.dreams.returns import Objective, returns
 from worldmodels.models import checkpoints
 from worldmodels.models.actions import ActionCodec
@@ -23,7 +23,6 @@ from worldmodels.models.mdn_rnn import MdnLstm
 from worldmodels.models.memory import Memory, features_of
 from worldmodels.weights import Weights
 from worldmodels.workers.compute import Compute
-from worldmodels.workers.graphs import Graphed
 from worldmodels.workers.jobs import Shared
 from worldmodels.workers.threads import torch_threads
 
@@ -56,49 +55,29 @@ class Models(NamedTuple):
     critic: Critic | None = None  # values what follows the horizon
 
 
-class DreamReturns:
-    def __init__(self, models: Models) -> None:
-        self._models = models
-        self.device = models.memory.device
-        work = partial(_returns, models)
-        self._returns = Graphed(work, self.device, models.memory, models.controller)
-
-    @torch.inference_mode()
-    def __call__(
-        self,
-        candidates: Tensor,
-        starts: Starts,
-        surprises: Tensor,
-        trial: Trial,
-        rng: np.random.Generator,
-    ) -> Tensor:
-        """`[P, B]`, for controllers' parameters `[P, N]` or plans of actions `[P, T, A]`.
-
-        Every candidate meets the same starts and the same noise, so ranks reflect skill, not luck.
-        """
-        count = len(starts.z)
-        noise = trial.sampling.noise(self._models.memory, count, trial.horizon, rng)
-        drawn = noise.normal[:, : surprises.shape[1]]
-        drawn.copy_(torch.where(surprises.isnan(), drawn, surprises))
-        shakes = None if candidates.ndim == 3 else _shakes(self._models.codec, count, trial, rng)
-        return self._returns(trial, candidates, shakes, *starts, *noise)
-
-
-def _returns(
+@torch.inference_mode()
+def dream_returns(
     models: Models,
-    trial: Trial,
     candidates: Tensor,
-    shakes: Tensor | None,
-    z: Tensor,
-    state: Tensor,
-    *chance: Any,
+    starts: Starts,
+    surprises: Tensor,
+    trial: Trial,
+    rng: np.random.Generator,
 ) -> Tensor:
+    """`[P, B]`, for controllers' parameters `[P, N]` or plans of actions `[P, T, A]`."""
+    # Every candidate meets the same starts and the same noise, so ranks reflect skill, not luck.
     memory = models.memory
-    noise = DreamNoise(*chance)
-    count = len(z)
-    policy = _planned(candidates, count) if shakes is None else _steered(models, candidates, shakes)
-    rows = torch.arange(count, device=z.device).repeat(len(candidates))
-    arguments = policy, Starts(z[rows], state[rows]), noise.repeat(len(candidates))
+    count = len(starts.z)
+    noise = trial.sampling.noise(memory, count, trial.horizon, rng)
+    drawn = noise.normal[:, : surprises.shape[1]]
+    drawn.copy_(torch.where(surprises.isnan(), drawn, surprises))
+    policy = (
+        _planned(candidates, count)
+        if candidates.ndim == 3
+        else _steered(models, candidates, count, trial, rng)
+    )
+    rows = np.tile(np.arange(count), len(candidates))
+    arguments = policy, starts.take(rows), noise.repeat(len(candidates))
     if type(memory) is MdnLstm and memory.device.type == "cpu" and noise.uniform is None:
         trajectory = imagine_fused(memory, *arguments)
     else:
@@ -114,22 +93,20 @@ def _planned(plans: Tensor, count: int) -> Policy:
     return lambda t, _: plans[:, t].repeat_interleave(count, 0)
 
 
-def _shakes(codec: ActionCodec, count: int, trial: Trial, rng: np.random.Generator) -> np.ndarray:
-    """The noise on C's outputs, `[T, B, outputs]`."""
-    drift = seeding.correlated_noise(rng, (count, codec.n_outputs))
+def _steered(
+    models: Models, population: Tensor, count: int, trial: Trial, rng: np.random.Generator
+) -> Policy:
+    drift = seeding.correlated_noise(rng, (count, models.codec.n_outputs))
     # Noise that drowns the outputs picks a discrete action at random.
     drowned = rng.random((trial.horizon, count, 1)) < trial.random_actions
     scaled = np.stack(list(islice(drift, trial.horizon))) * np.where(
         drowned, 1e9, trial.action_noise
     )
-    return scaled.astype(np.float32)
+    noise = torch.from_numpy(scaled.astype(np.float32)).to(population.device)
 
-
-def _steered(models: Models, population: Tensor, shakes: Tensor) -> Policy:
     def act(t: int, features: Tensor) -> Tensor:
-        seen = features.unflatten(0, (len(population), -1))
-        outputs = models.controller.population(population, seen)
-        return models.codec.actions(outputs, shakes[t]).flatten(0, 1)
+        outputs = models.controller.population(population, features.unflatten(0, (-1, count)))
+        return models.codec.actions(outputs, noise[t]).flatten(0, 1)
 
     return act
 
@@ -160,7 +137,7 @@ class Dreamers:
     def returns(
         self, candidates: np.ndarray, rows: np.ndarray, trial: Trial, rng: np.random.Generator
     ) -> np.ndarray:
-        """`DreamReturns` from the starts `rows`."""
+        """`dream_returns` from the starts `rows`."""
         count = min(math.ceil(len(rows) * len(candidates) / self._job_size), len(rows))
         jobs = (
             ([candidates, *(part[some] for part in self._starts)], trial, own_rng)
@@ -175,19 +152,17 @@ def _build(
     codec: ActionCodec,
     critic: Weights | None,
     device: torch.device,
-) -> DreamReturns:
+) -> Models:
     model = checkpoints.memory_from(memory)
     steering = checkpoints.controller_from(controller, model, codec)
     valuing = None if critic is None else checkpoints.critic_from(critic).to(device)
-    return DreamReturns(
-        Models(checkpoints.place(model, device), steering.to(device), codec, valuing)
-    )
+    return Models(checkpoints.place(model, device), steering.to(device), codec, valuing)
 
 
-def _dream(
-    score: DreamReturns, job: tuple[list[np.ndarray], Trial, np.random.Generator]
-) -> np.ndarray:
+def _dream(models: Models, job: tuple[list[np.ndarray], Trial, np.random.Generator]) -> np.ndarray:
     arrays, trial, rng = job
-    candidates, z, state, surprises = (torch.tensor(x, device=score.device) for x in arrays)
+    candidates, z, state, surprises = (torch.tensor(x, device=models.memory.device) for x in arrays)
     with torch_threads(1):
-        return score(candidates, Starts(z, state), surprises, trial, rng).cpu().numpy()
+        return (
+            dream_returns(models, candidates, Starts(z, state), surprises, trial, rng).cpu().numpy()
+        )

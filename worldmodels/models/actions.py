@@ -60,10 +60,6 @@ class ActionCodec:
         each = f" for each of {list(batch)}" if math.prod(batch) > 1 else ""
         raise WorldModelsError(f"The model takes {space}{each}, not {actions!r:.200}.")
 
-    def bounded(self, like: Tensor) -> Tensor:
-        """1 for each number with both bounds, and 0 for the others, `[A]`."""
-        return self._on(like)[2]
-
     def clipped(self, actions: Tensor) -> Tensor:
         low, high, *_ = self._on(actions)
         return actions.clamp(low, high)

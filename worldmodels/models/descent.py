@@ -26,7 +26,6 @@ def descend(
 ) -> None:
     (group,) = optimiser.param_groups
     group["lr"] = rate
-    group["capturable"] = loss.is_cuda and torch.cuda.is_current_stream_capturing()
     optimiser.zero_grad()
     loss.backward()
     if max_gradient is not None:

@@ -18,11 +18,9 @@ EXTENT = 3.0  # positions run from -EXTENT to EXTENT, which gives them a varianc
 STRAY_WEIGHT = 0.2
 
 
-def cell_centres(height: int, width: int, device: torch.device | None = None) -> Tensor:
+def cell_centres(height: int, width: int) -> Tensor:
     """Positions `[height * width, 2]`, row by row."""
-    rows, columns = (
-        torch.linspace(-EXTENT, EXTENT, side, device=device) for side in (height, width)
-    )
+    rows, columns = (torch.linspace(-EXTENT, EXTENT, side) for side in (height, width))
     return torch.cartesian_prod(rows, columns)
 
 
@@ -80,7 +78,7 @@ def stray_loss(frames: Tensor, z: Tensor, keypoints: int) -> Tensor:
     pulls a keypoint only from nearby, so all of them can settle on the boldest object."""
     unusual = (frames - frames.mean(0)).square().sum(1, keepdim=True)
     mass = avg_pool2d(unusual, CELL, ceil_mode=True, divisor_override=1)
-    centres = cell_centres(mass.shape[2], mass.shape[3], z.device)
+    centres = cell_centres(*mass.shape[2:]).to(z.device)
     places = z.unflatten(1, (keypoints, -1))[:, None, :, :2]
     nearest = (centres[:, None] - places).square().sum(-1).amin(-1)
     return STRAY_WEIGHT * (mass.flatten(1) * nearest).sum(1)

@@ -76,9 +76,7 @@ def memory_losses(
 
 def _following(expected: Mixture, z: Tensor, known: Tensor) -> Tensor:
     """The next z. Where none was recorded, as after some last steps, M's own."""
-    if known.is_cpu and known.all():  # a GPU would have to stop, to be asked
-        return z
-    return torch.where(known[..., None], z, expected.average().detach())
+    return z if known.all() else torch.where(known[..., None], z, expected.average().detach())
 
 
 def _weighted(nll: Tensor, expected: Mixture, mask: Tensor, weighting: Weighting) -> Tensor:

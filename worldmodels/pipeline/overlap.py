@@ -3,7 +3,6 @@
     one core:   train-ac of round n                      | train-es, on both
     the other:  record, convert and train-mem of n + 1   |
 
-With an accelerator, a worker records, and this process does the rest.
 The history stays in memory, and the recording only gains parts, which are joined at the end.
 """
 
@@ -14,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from worldmodels.agents.jobs import PlaySteps
 from worldmodels.config.schema import Config, at_round
 from worldmodels.episode import Episode
 from worldmodels.pipeline import stages
@@ -92,19 +92,17 @@ def _trains_v(config: Config, round_: int) -> bool:
 
 def _plan_next(run: RunFolder, writer: EpisodeWriter | None, history: History) -> Callable[[], Any]:
     number = run.round + 1
-    steps: Callable[[], list[Episode]] = list
+    steps = None
     if writer is not None:
         held = Held(history.lengths, history.at_steps(history.rewards))
         steps = plan_steps(run, writer, number, held)
-    if run.compute.for_networks().workers is not run.compute.workers:
-        steps = run.compute.workers.start(_call, Shared("", dict), steps)
     return partial(_next_round, steps, run.load("vae"), plan_memory(run, number), history)
 
 
 def _next_round(
-    steps: Callable[[], list[Episode]], vae: Weights, memory: MemoryRound, history: History
+    steps: PlaySteps | None, vae: Weights, memory: MemoryRound, history: History
 ) -> tuple[list[Episode], list[Episode], Weights]:
-    episodes = steps()
+    episodes = [] if steps is None else steps()
     encoded = encode_episodes(vae, memory.device, episodes)
     return episodes, encoded, memory(history.extended(encoded))
 

@@ -1,6 +1,6 @@
 """All of a run's episodes as latents, in memory, for M and C to draw windows from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ from worldmodels.models.layers import Units
 from worldmodels.models.memory import Memory, feature_count, features_of
 from worldmodels.models.memory_loss import Batch
 from worldmodels.task import Task
-from worldmodels.workers.graphs import Graphed, send
 
 RECENT_EPISODES = 5
 MIN_STD = 1e-3
@@ -149,7 +148,7 @@ class History:
             mask,
             mask & (self.has_final[episode] | ~last),
         )
-        return Batch(*(send(x, state.device) for x in arrays))._replace(state=state)
+        return Batch(*(torch.from_numpy(x).to(state.device) for x in arrays))._replace(state=state)
 
     @torch.no_grad()
     def states(self, memory: Memory, places: Places) -> Tensor:
@@ -164,16 +163,19 @@ class History:
         )
         needed = np.zeros(len(begins), int)
         np.maximum.at(needed, segment, ages)
+        # Longest first, so that those still running are always the first rows.
         order = np.argsort(-needed, kind="stable")
-        by_age = np.argsort(ages, kind="stable")
-        bounds = np.searchsorted(ages[by_age], np.arange(SEGMENT + 1))
-        targets, sources = (
-            send(x, memory.device) for x in (by_age, np.argsort(order)[segment[by_age]])
-        )
+        rank = np.argsort(order)[segment]
+        state = memory.initial(len(begins))
         found = memory.initial(len(ages)).clone()
-        for age, (_, _, after) in enumerate(self._walk(memory, begins[order], needed[order]), 1):
-            due = slice(bounds[age], bounds[age + 1])
-            found[targets[due]] = after[sources[due]]
+        for age in range(needed.max()):
+            rows = begins[order[: np.count_nonzero(needed > age)]] + age
+            z, actions = (
+                torch.from_numpy(x[rows]).to(memory.device) for x in (self.z, self.actions)
+            )
+            state = memory.advance(state[: len(rows)], z, actions)
+            due = np.flatnonzero(ages == age + 1)
+            found[due] = state[rank[due]]
         return found
 
     @torch.no_grad()
@@ -182,32 +184,16 @@ class History:
         each = zip(self.firsts, self.firsts + self.lengths + 1, strict=True)
         begins = np.concatenate([np.arange(first, end, SEGMENT) for first, end in each])
         sizes = np.diff(begins, append=len(self.z))
-        order = np.argsort(-sizes, kind="stable")
-        z = send(self.z, memory.device)
+        begins = begins[np.argsort(-sizes, kind="stable")]
+        z, actions = (torch.from_numpy(x).to(memory.device) for x in (self.z, self.actions))
         found = z.new_empty(len(z), feature_count(memory))
-        for rows, before, _ in self._walk(memory, begins[order], sizes[order]):
-            found[rows] = features_of(memory, z[rows], before)
+        state = memory.initial(len(begins))
+        for age in range(sizes.max()):
+            rows = begins[: np.count_nonzero(sizes > age)] + age
+            state = state[: len(rows)]
+            found[rows] = features_of(memory, z[rows], state)
+            state = memory.advance(state, z[rows], actions[rows])
         return found
-
-    def _walk(
-        self, memory: Memory, begins: np.ndarray, sizes: np.ndarray
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """M watches stretches of rows side by side, which are given longest first. At each step,
-        the rows of those still running, and M's states before and after them."""
-        z, actions = (send(x, memory.device) for x in (self.z, self.actions))
-        steps = np.minimum(begins + np.arange(sizes[0])[:, None], len(z) - 1)
-
-        def watch(state: Tensor, rows: Tensor) -> Tensor:
-            return memory.advance(state, z[rows], actions[rows])
-
-        advance = Graphed(watch, memory.device, memory)
-        before = memory.initial(len(begins))
-        for age, rows in enumerate(send(steps, memory.device)):
-            running = np.count_nonzero(sizes > age)
-            width = len(rows) if advance.records else running  # a graph has one size
-            after = advance(before[:width], rows[:width])
-            yield rows[:running], before[:running], after[:running]
-            before = after
 
 
 def has_signal(rewards: np.ndarray, endings: np.ndarray) -> bool:

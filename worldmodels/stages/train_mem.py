@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -30,10 +29,10 @@ from worldmodels.training.fit import (
     Callback,
     TrainingSpec,
     fit,
+    normal_like,
     require_episodes,
 )
 from worldmodels.weights import Weights
-from worldmodels.workers.graphs import Graphed
 
 Windows = tuple[Sequences, np.ndarray]  # with their informed flags
 
@@ -96,9 +95,9 @@ def train_mem(
         def prepare(model: Memory, untrained: bool) -> None:
             model.rescale_rewards(*_reward_units(files, settings), trained=not untrained)
 
-        def loss(model: Memory, *arrays: Tensor) -> Tensor:
-            batch = _batch(settings, *arrays)
-            return _total(memory_losses(model, batch, settings.open_loop_steps), settings)
+        def loss(model: Memory, batch: Windows, rng: np.random.Generator) -> Tensor:
+            drawn = _draw(batch, settings, rng, run.compute.device)
+            return _total(memory_losses(model, drawn, settings.open_loop_steps), settings)
 
         spec = TrainingSpec(
             kind="memory",
@@ -113,7 +112,6 @@ def train_mem(
             meta=meta,
             new=kinds.new_memory,
             prepare=prepare,
-            draw=_with_noise,
             loss=loss,
             validate=lambda model: _validate(model, validation, settings),
             batches=train,
@@ -182,15 +180,13 @@ def _reward_units(files: Sequence[Recording], settings: RnnTraining) -> tuple[fl
     return float(mean), float(std) if std > 1e-6 * max(abs(mean), 1e-3) else 1.0
 
 
-def _with_noise(windows: Windows, rng: np.random.Generator) -> list[np.ndarray]:
-    """For a fresh z each time, so that M cannot learn one sample by heart."""
-    sequences, informed = windows
-    return [rng.standard_normal(sequences.mean.shape, np.float32), *sequences, informed]
-
-
-def _batch(settings: RnnTraining, *arrays: Tensor) -> Batch:
-    noise, mean, log_var, actions, rewards, *flags = arrays
-    z = mean + settings.latent_noise * (log_var / 2).exp() * noise
+def _draw(
+    windows: Windows, settings: RnnTraining, rng: np.random.Generator, device: torch.device
+) -> Batch:
+    """A fresh z each time, so that M cannot learn one sample by heart."""
+    arrays = *windows[0], windows[1]
+    mean, log_var, actions, rewards, *flags = (torch.from_numpy(x).to(device) for x in arrays)
+    z = mean + settings.latent_noise * (log_var / 2).exp() * normal_like(mean.shape, rng, device)
     clipped = rewards.clamp(*settings.reward_clip) if settings.reward_clip else rewards
     return Batch(z, actions, clipped, *flags)
 
@@ -203,28 +199,20 @@ def _total(losses: Losses, settings: RnnTraining) -> Tensor:
 @torch.no_grad()
 def _validate(model: Memory, held_out: list[Windows], settings: RnnTraining) -> dict[str, float]:
     rng, rows = seeding.generator("validate"), []
-    figures = Graphed(partial(_figures, model, settings), model.device, model)
     for windows in held_out:
-        arrays = _with_noise(windows, rng)
-        actions, mask = windows[0].actions, windows[0].mask
-        shuffled = actions.copy()
-        shuffled[mask] = actions[mask][rng.permutation(mask.sum())]
-        rows.append(figures(shuffled, *arrays))
-    weights = [sequences.mask.sum() for sequences, _ in held_out]
-    means = np.average(torch.stack(rows).tolist(), 0, weights)
+        batch = _draw(windows, settings, rng, model.device)
+        losses = memory_losses(model, batch, settings.open_loop_steps)
+        shuffled, taken = batch.actions.clone(), batch.actions[batch.mask]
+        shuffled[batch.mask] = taken[torch.from_numpy(rng.permutation(len(taken)))]
+        baselines = (
+            repeat_last_nll(batch, fit_spread=model.stochastic),
+            memory_losses(model, batch._replace(actions=shuffled), settings.open_loop_steps).nll,
+        )
+        rows.append(torch.stack([_total(losses, settings), *losses, *baselines]).tolist())
+    means = np.average(rows, 0, [sequences.mask.sum() for sequences, _ in held_out])
     names = ["val_loss", "val_nll", "val_reward", "val_termination", "val_drift"]
     names += ["nll_repeat_last", "nll_shuffled_actions"]
     return dict(zip(names, means.tolist(), strict=True))
-
-
-def _figures(model: Memory, settings: RnnTraining, shuffled: Tensor, *arrays: Tensor) -> Tensor:
-    batch = _batch(settings, *arrays)
-    losses = memory_losses(model, batch, settings.open_loop_steps)
-    baselines = (
-        repeat_last_nll(batch, fit_spread=model.stochastic),
-        memory_losses(model, batch._replace(actions=shuffled), settings.open_loop_steps).nll,
-    )
-    return torch.stack([_total(losses, settings), *losses, *baselines])
 
 
 def _report(figures: dict[str, float]) -> None:

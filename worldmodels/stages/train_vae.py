@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -28,10 +27,10 @@ from worldmodels.training.fit import (
     VALIDATION_BATCHES,
     TrainingSpec,
     fit,
+    normal_like,
     require_episodes,
 )
 from worldmodels.weights import Weights
-from worldmodels.workers.graphs import send
 
 # A latent dimension is in use if its mean varies by this much from frame to frame.
 ACTIVE_VARIANCE = 0.01
@@ -111,8 +110,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             meta={"model": sizes, "inputs": [file.identity for file in files]},
             new=kinds.new_vae,
             prepare=prepare,
-            draw=partial(_with_noise, settings),
-            loss=lambda model, *batch: _losses(model, settings, *batch)[0].mean(),
+            loss=lambda model, batch, rng: _losses(model, batch, settings, rng)[0].mean(),
             validate=lambda model: _validate(model, held_out, settings),
             batches=train,
             callbacks=[pictures] if settings.pictures else [],
@@ -133,17 +131,13 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
     return run.vae
 
 
-def _with_noise(
-    settings: VaeTraining, states: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    return states, rng.standard_normal((len(states), settings.latent_space_dim), np.float32)
-
-
 def _losses(
-    model: Vision, settings: VaeTraining, states: Tensor, noise: Tensor
+    model: Vision, batch: np.ndarray, settings: VaeTraining, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
     """error + kl_weight * max(KL, kl_tolerance * Z), the error and the KL, `[B]` each."""
-    error, kl = model.losses(states, noise, settings.highlight_weight)
+    device = model.scale.device
+    noise = normal_like((len(batch), model.latent_dim), rng, device)
+    error, kl = model.losses(torch.from_numpy(batch).to(device), noise, settings.highlight_weight)
     free = settings.kl_tolerance * model.latent_dim
     return error + settings.kl_weight * kl.clamp(min=free), error, kl
 
@@ -155,9 +149,8 @@ def _validate(
     rng = seeding.generator("validate")
     losses, means = [], []
     for batch in islice(held_out.epoch(0), VALIDATION_BATCHES):
-        states, noise = (send(x, model.scale.device) for x in _with_noise(settings, batch, rng))
-        losses.append(torch.stack(_losses(model, settings, states, noise)))
-        means.append(model.encode(states)[0])
+        losses.append(torch.stack(_losses(model, batch, settings, rng)))
+        means.append(model.encode(torch.from_numpy(batch).to(model.scale.device))[0])
     loss, error, kl = torch.cat(losses, 1).mean(1).tolist()
     active = int((torch.cat(means).var(0, correction=0) > ACTIVE_VARIANCE).sum())
     return {"val_loss": loss, "val_error": error, "val_kl": kl, "active_dims": active}

@@ -20,7 +20,6 @@ from worldmodels.store.recording import PathLike, Recording, open_all
 from worldmodels.store.writer import settle
 
 BUFFER_BYTES = 16 << 20
-ARRAY_BYTES = 512  # what Python spends on holding one
 SEGMENT_STEPS = 16_384  # a longer episode is sampled a piece at a time
 
 
@@ -83,36 +82,8 @@ class HDF5DataGenerator:
         self._epochs = count()
         self._episodes = choose_episodes(self._files, split, validation_fraction, dataset_fraction)
         self._latent = self._files[0].header.latent
-        self._kept: dict[tuple[int, ...], list[np.ndarray]] = {}
-        self._room = 0
         self._segments = self._cut()
         self._steps = int((self._segments[:, 2] - self._segments[:, 1]).sum())
-
-    def _keep(self, room: int) -> None:
-        """From now on, keep up to so many bytes of what is read, for the passes that follow."""
-        self._room = room
-
-    def _read(self, *segment: int) -> list[np.ndarray]:
-        """Frames, or the columns that `_load` gives, of (file, first row, end row, episode)."""
-        if segment in self._kept:
-            return self._kept[segment]
-        number, start, stop, index = segment
-        file = self._files[number]
-        states = file.states(start, stop)
-        if self._latent:
-            terminated = np.zeros(stop - start, bool)
-            last = stop == file.bounds[index + 1]
-            terminated[-1] = last and file.ending(index) == Ending.TERMINATED
-            flags = file.per_step(start, stop) if self._with_informed else {}
-            informed = flags.get("informed", np.zeros_like(terminated))
-            steps = file.actions(start, stop), file.rewards(start, stop)
-            arrays = [states, *steps, terminated, informed]
-        else:
-            arrays = [file.as_inputs(states)]
-        if (size := sum(array.nbytes + ARRAY_BYTES for array in arrays)) <= self._room:
-            self._kept[segment] = arrays
-            self._room -= size
-        return arrays
 
     def _cut(self) -> np.ndarray:
         """Rows of (file, first row, end row, episode)."""
@@ -167,7 +138,7 @@ class HDF5DataGenerator:
         header = self._files[0].header
         block = max(file.header.chunk_size for file in self._files)
         capacity = min(BUFFER_BYTES // header.state_bytes, 64 * block)
-        numbers, starts, stops, episodes = self._segments.T
+        numbers, starts, stops, _ = self._segments.T
         firsts = np.concatenate([[0], _divided_up(stops - starts, block).cumsum()])
         order = np.arange(firsts[-1], dtype=np.int32)
         rng.shuffle(order)
@@ -177,8 +148,10 @@ class HDF5DataGenerator:
             segment = np.searchsorted(firsts, chosen, "right") - 1
             begins = starts[segment] + (chosen - firsts[segment]) * block
             ends = np.minimum(begins + block, stops[segment])
-            pieces = np.stack([numbers[segment], begins, ends, episodes[segment]], 1).tolist()
-            frames = np.concatenate([self._read(*piece)[0] for piece in pieces])
+            frames = np.concatenate([
+                self._files[number].as_inputs(self._files[number].states(begin, end))
+                for number, begin, end in np.stack([numbers[segment], begins, ends], 1).tolist()
+            ])  # fmt: skip
             yield [frames[rng.permutation(len(frames))]]
 
     def _windows(self, segments: np.ndarray) -> np.ndarray:
@@ -226,14 +199,19 @@ class HDF5DataGenerator:
         actions = np.zeros((rows, header.action_dim), np.float32)
         rewards = np.zeros(rows, np.float32)
         terminated, informed = np.zeros((2, rows), bool)
-        columns = [states, actions, rewards, terminated, informed]
         end = 0
-        for segment in segments.tolist():
-            place = slice(end, end + segment[2] - segment[1])
+        for number, start, stop, index in segments.tolist():
+            file = self._files[number]
+            place = slice(end, end + stop - start)
             end = place.stop
-            for column, values in zip(columns, self._read(*segment), strict=True):
-                column[place] = values
-        return columns
+            states[place] = file.states(start, stop)
+            actions[place] = file.actions(start, stop)
+            rewards[place] = file.rewards(start, stop)
+            if self._with_informed:
+                informed[place] = file.per_step(start, stop).get("informed", False)
+            last = stop == file.bounds[index + 1]
+            terminated[end - 1] = last and file.ending(index) == Ending.TERMINATED
+        return [states, actions, rewards, terminated, informed]
 
     def close(self) -> None:
         self._open.close()

@@ -16,7 +16,6 @@ from worldmodels.models.memory_loss import Batch, Weighting, memory_losses
 from worldmodels.replay.history import History
 from worldmodels.training.trainee import Trainee
 from worldmodels.weights import Weights
-from worldmodels.workers.graphs import Graphed
 from worldmodels.workers.threads import torch_threads
 
 KIND = "carried memory"
@@ -65,19 +64,16 @@ class MemoryRound:
         weighting = Weighting(settings.beta, units.change_std)
         epochs = at_round(settings.epochs, self.round if self.state else 1)
 
-        def learn(*batch: Any) -> Tensor:
-            parts = memory_losses(memory.model, Batch(*batch), weighting=weighting)
+        losses: list[Tensor] = []
+        for batch in self._batches(history, memory.model, epochs * (settings.steps_per_epoch or 0)):
+            parts = memory_losses(memory.model, batch, weighting=weighting)
             loss = (
                 parts.nll
                 + settings.reward_weight * parts.reward
                 + settings.termination_weight * parts.termination
             )
             memory.step(loss)
-            return loss.detach()
-
-        update = Graphed(learn, self.device, memory.model)
-        batches = self._batches(history, memory.model, epochs * (settings.steps_per_epoch or 0))
-        losses = [update(*batch) for batch in batches]
+            losses.append(loss.detach())
         figures = {"train_loss": float(torch.stack(losses).mean())} if losses else {}
         return memory.arrays(), figures
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +22,6 @@ from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.store.prefetch import prefetched
 from worldmodels.store.recording import Recording
 from worldmodels.weights import Weights, prefixed
-from worldmodels.workers.graphs import Graphed
 from worldmodels.workers.threads import torch_threads
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,9 +31,7 @@ Model = TypeVar("Model", bound=nn.Module)
 AVERAGE_DECAY = 0.99
 UPDATE_AT_DECAY = 0.92  # a pass over all weights is dear, so several steps share one
 WARM_UP_STEPS = 20
-CHECK_EVERY = 32  # steps. To read a loss, a GPU must finish all that is queued.
 VALIDATION_BATCHES = 32
-KEPT_SHARE = 0.25  # of the free memory
 
 
 @runtime_checkable
@@ -58,8 +54,7 @@ class TrainingSpec(Generic[Model]):
     new: Callable[[Any], Model]
     # Fits a model's units to the data; the flag says that it has never been trained.
     prepare: Callable[[Model, bool], None]
-    draw: Callable[[Any, np.random.Generator], Sequence[np.ndarray]]  # a batch, with its noise
-    loss: Callable[..., Tensor]  # of the model and those arrays, as tensors
+    loss: Callable[[Model, Any, np.random.Generator], Tensor]
     validate: Callable[[Model], dict[str, float]]  # has at least "val_loss"
     batches: HDF5DataGenerator
     read_ahead: int = 2  # groups of batches
@@ -70,8 +65,6 @@ class TrainingSpec(Generic[Model]):
 def fit(spec: TrainingSpec[Model]) -> dict[str, float]:
     """Train on from the checkpoint, if there is one. Returns the best epoch's validation figures,
     or nothing if no epoch was kept."""
-    if spec.device.type != "cpu":  # it learns faster than a file is decompressed
-        spec.batches._keep(round(KEPT_SHARE * psutil.virtual_memory().available))
     with torch_threads(spec.settings.threads):
         return _fit(spec)
 
@@ -162,7 +155,6 @@ class Trainer(Generic[Model]):
         self.average.requires_grad_(False).eval()
         self._decay = 1.0  # since the average was last updated
         self._optimiser = descent.adam(self.model)
-        self._update = Graphed(self._learn, spec.device, self.model)
         self.steps = 0
         self.first_loss = 0.0
         self.began_from: str | None = None
@@ -208,16 +200,15 @@ class Trainer(Generic[Model]):
     def epoch(self, on_step: Callable[[], object]) -> dict[str, float]:
         spec, number = self._spec, len(self.history)
         rng = seeding.generator(spec.seed, spec.kind, spec.round, number)
-        each = []
+        losses = []
         batches = spec.batches.epoch(number, self._spec.settings.steps_per_epoch)
         # For a kind that draws from torch's own generator, as dropout does.
         seed = seeding.derive(spec.seed, spec.kind, spec.round, number)
         with prefetched(batches, spec.read_ahead) as ready, descent.seeded(seed):
             for batch in ready:
-                each.append(self.step(batch, rng))
+                losses.append(self.step(batch, rng))
                 on_step()
         self._update_average()
-        losses = torch.stack(each).tolist()
         figures = {"train_loss": float(np.mean(losses)), **spec.validate(self.average)}
         # With few episodes the training and held-out losses can be far apart. So each has diverged
         # only if it is far above its own first value.
@@ -231,22 +222,18 @@ class Trainer(Generic[Model]):
         self.history.append(figures)
         return figures
 
-    def step(self, batch: Any, rng: np.random.Generator) -> Tensor:
+    def step(self, batch: Any, rng: np.random.Generator) -> float:
         spec = self._spec
         self.steps += 1
         rate = self._spec.settings.learning_rate * min(self.steps / WARM_UP_STEPS, 1)
-        loss = self._update(rate, *spec.draw(batch, rng))
-        if self.steps % CHECK_EVERY == 1 and not loss.isfinite():
-            raise self._divergence(float(loss))
+        loss = spec.loss(self.model, batch, rng)
+        if not math.isfinite(value := loss.item()):
+            raise self._divergence(value)
+        descent.descend(self._optimiser, loss, rate, spec.max_gradient)
         self._decay *= min(AVERAGE_DECAY, self.steps / (self.steps + 9))
         if self._decay < UPDATE_AT_DECAY:
             self._update_average()
-        return loss
-
-    def _learn(self, rate: float, *batch: Tensor) -> Tensor:
-        loss = self._spec.loss(self.model, *batch)
-        descent.descend(self._optimiser, loss, rate, self._spec.max_gradient)
-        return loss.detach()
+        return value
 
     @torch.no_grad()
     def _update_average(self) -> None:
@@ -272,3 +259,7 @@ def require_episodes(files: Sequence[Recording], usable: int, command: str) -> N
             f"{command} needs at least 2 episodes, to train and to validate on, but has {usable} "
             f"from {names}. Add some with `wm record`."
         )
+
+
+def normal_like(shape: Sequence[int], rng: np.random.Generator, device: torch.device) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(tuple(shape), np.float32)).to(device)

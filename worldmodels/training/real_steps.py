@@ -19,7 +19,6 @@ from worldmodels.models.exploration import Categorical, exploration_for
 from worldmodels.models.memory import Memory
 from worldmodels.replay.history import History
 from worldmodels.training.trainee import Trainee
-from worldmodels.workers.graphs import Graphed, send
 
 BATCH = 256
 # Targets are worked out for this many steps at once, and then stand still for the updates on them.
@@ -62,38 +61,26 @@ class RealStepLearner:
 
     def updates(self, count: int, entropy_gap: float, rng: np.random.Generator) -> Iterator[Tensor]:
         """For each of C's updates, the batch's mean return and C's entropy."""
-        device = self._features.device
-        fit_critic = Graphed(self._fit_critic, device)
-        improve = Graphed(self._improve, device, self._controller.model)
-        for number, steps in enumerate(islice(self._batches(count, rng), count)):
-            mean_return = fit_critic(*steps)
-            if number % UPDATES_FOR_EACH_OF_C == 0:
-                entropy = improve(
-                    steps.features, self._noise(len(steps.features), rng), entropy_gap
-                )
-                yield torch.stack([mean_return, entropy])
-
-    def _fit_critic(self, features: Tensor, actions: Tensor, returns: Tensor) -> Tensor:
         critic = self._critic.model
-        self._critic.step(((critic(features, actions) - returns) / critic.scale).square().mean())
-        return returns.mean()
-
-    def _improve(self, features: Tensor, noise: Tensor, entropy_gap: float) -> Tensor:
-        loss, entropy = self._controller_loss(features, noise)
-        self._controller.step(loss)
-        shortfall = self._exploration.target_entropy(entropy_gap) - entropy
-        self._log_temperature.add_(ADAPTATION * shortfall.clamp(-1, 1))
-        self._log_temperature.clamp_(*LOG_TEMPERATURES)
-        return entropy
+        for number, steps in enumerate(islice(self._batches(count, rng), count)):
+            missed = (critic(steps.features, steps.actions) - steps.returns) / critic.scale
+            self._critic.step(missed.square().mean())
+            if number % UPDATES_FOR_EACH_OF_C == 0:
+                loss, entropy = self._controller_loss(steps.features, rng)
+                self._controller.step(loss)
+                shortfall = self._exploration.target_entropy(entropy_gap) - entropy
+                self._log_temperature.add_(ADAPTATION * shortfall.clamp(-1, 1))
+                self._log_temperature.clamp_(*LOG_TEMPERATURES)
+                yield torch.stack([steps.returns.mean(), entropy])
 
     def _batches(self, count: int, rng: np.random.Generator) -> Iterator[Steps]:
         windows = min(WINDOWS, count * BATCH // WINDOW_STEPS)
         while True:
             steps = self._with_returns(windows, rng)
             self._follow_units(steps.returns)
-            order = send(rng.permutation(len(steps.returns)), steps.returns.device)
-            batches = max(len(order) // BATCH, 1)
-            yield from map(Steps, *(x[order].tensor_split(batches) for x in steps))
+            order = torch.from_numpy(rng.permutation(len(steps.returns)))
+            for rows in order.tensor_split(max(len(order) // BATCH, 1)):
+                yield Steps(*(x[rows] for x in steps))
 
     @torch.no_grad()
     def _with_returns(self, count: int, rng: np.random.Generator) -> Steps:
@@ -115,7 +102,7 @@ class RealStepLearner:
         if isinstance(self._exploration, Categorical):
             return self._critic.average(features)
         outputs, spread = self._controller.average.with_spread(features)
-        noise = TARGET_NOISE * self._noise(len(outputs), rng)
+        noise = TARGET_NOISE * self._noise(outputs, rng)
         actions = self._codec.actions(self._exploration.perturb(outputs, spread, noise))
         return self._critic.average(features, actions)
 
@@ -127,7 +114,7 @@ class RealStepLearner:
         for critic in self._critic.both:
             critic.rescale(centre, scale)
 
-    def _controller_loss(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def _controller_loss(self, features: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Discrete actions imitate the softmax of their advantages. Continuous ones follow the
         critic's gradient, and gain from their entropy."""
         exploration = self._exploration
@@ -140,12 +127,11 @@ class RealStepLearner:
             wanted = torch.cat([logits.softmax(-1) for logits in choices], -1)
             entropy = torch.special.entr(wanted).sum(-1).mean() / len(choices)
             return -(wanted * exploration.log_chances(outputs)).sum(-1).mean(), entropy
+        noise = self._noise(outputs, rng)
         actions = self._codec.actions(exploration.perturb(outputs, spread, noise))
         entropy = exploration.entropy(outputs, spread, noise).mean()
         gain = critic(features, actions).mean() / (critic.scale * temperature)
         return -gain - entropy, entropy.detach()
 
-    def _noise(self, count: int, rng: np.random.Generator) -> Tensor:
-        """Discrete actions need none."""
-        needed = count * self._codec.space.continuous
-        return send(self._exploration.noise(rng, needed), self._features.device)
+    def _noise(self, outputs: Tensor, rng: np.random.Generator) -> Tensor:
+        return torch.from_numpy(self._exploration.noise(rng, len(outputs))).to(outputs.device)

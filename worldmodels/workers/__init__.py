@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
-from contextlib import suppress
 from importlib import import_module
 from typing import Any, Self, TypeVar
 
@@ -70,25 +69,6 @@ class Workers:
             running.popleft()
             deaths = 0
             yield result
-
-    def start(
-        self, function: Callable[[Held, Job], Result], shared: Shared[Held], job: Job
-    ) -> Callable[[], Result]:
-        """Give one job to a worker, if there is any, while this process works on. Call what is
-        returned for the result."""
-        pool = self._pool
-        pending = None
-        with suppress(BrokenExecutor):
-            pending = None if pool is None else pool.submit(function, shared, job)
-
-        def result() -> Result:
-            with suppress(BrokenExecutor):
-                if pending is not None:
-                    return pending()
-            (repeated,) = self.map(function, shared, [job])
-            return repeated
-
-        return result
 
     def warm_up(self, module: str) -> None:
         """Start local workers now, and have them import a module while this process works on."""
