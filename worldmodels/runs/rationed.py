@@ -82,7 +82,7 @@ def _steps_spent(run: RunFolder) -> int:
 def keep_the_best(run: RunFolder, agents: list[Weights], ration: Ration) -> dict[str, object]:
     """They share the ration. Returns the figures of the one that is kept, or else of the first."""
     spent = before = _steps_spent(run)
-    rows = []
+    rows: list[dict[str, object]] = []
     for waiting, agent in zip(range(len(agents), 0, -1), agents, strict=True):
         most = (ration.most - (spent - before) // run.config.general.action_repeat) // waiting
         share = replace(ration, most=most, usual=ration.usual // len(agents))
