@@ -46,6 +46,7 @@ class Learning(Section):
     games: Count | None = None
     episodes: Annotated[Count, Affects.PRODUCER] = 8
     episodes_per_job: Annotated[Size, Affects.PRODUCER] = 8
+    hold_noise: Size = 1
     batch_size: Size = 64
     replay_ratio: Rate = 8.0
     learning_rate: Rate = 1e-3

@@ -1,7 +1,8 @@
 """What every learner's policy does around its choice: seeing, stacking, and a set of actions."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from worldmodels.views import unpack
 from worldmodels.weights import Weights
 
 MAX_CHOICES = 4096
+Chance = TypeVar("Chance")
 
 
 def action_set_of(space: ActionSpace, listed: Sequence[Sequence[float]] = ()) -> np.ndarray:
@@ -50,6 +52,15 @@ def as_inputs(task: Task, frames: np.ndarray) -> dict[str, torch.Tensor]:
     return as_tensors(unpack(task.views, frames) if task.views else frames)
 
 
+def held(chance: Chance, meta: dict[str, Any]) -> Iterator[Chance]:
+    """A source of random numbers for each decision, which repeats its draws for
+    `learning.hold_noise` decisions. Noise that is new each time is undone by the next action."""
+    while True:
+        for _ in range(meta.get("hold_noise", 1) - 1):
+            yield deepcopy(chance)
+        yield chance
+
+
 class History:
     """The latest frames of a batch of episodes, laid out as the replay buffer lays them out."""
 
@@ -61,8 +72,8 @@ class History:
     def push(self, states: np.ndarray, rows: np.ndarray) -> None:
         if self.frames is None:
             self.frames = np.zeros((*self.actions.shape, *states.shape[1:]), states.dtype)
-        for held, newest in (self.frames, states), (self.actions, self.chosen[rows]):
-            held[rows] = np.concatenate([held[rows, 1:], newest[:, None]], 1)
+        for kept, newest in (self.frames, states), (self.actions, self.chosen[rows]):
+            kept[rows] = np.concatenate([kept[rows, 1:], newest[:, None]], 1)
 
 
 class ActionSetPlayer:

@@ -79,6 +79,8 @@ class Learner:
     def agent(self, version: int) -> Weights:
         meta = {"learner": self.config.run.learner, "model": self.sizes, "version": version}
         meta |= {"task": self.task.model_dump(mode="json"), "menu": self.action_set.tolist()}
+        if (hold := self.config.learning.hold_noise) > 1:
+            meta["hold_noise"] = hold
         arrays = prefixed("network", checkpoints.arrays_of(self.online))
         return Weights("agent", arrays | self.extra_arrays, meta | self.extra_meta)
 

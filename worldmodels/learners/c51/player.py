@@ -5,7 +5,7 @@ import torch
 
 from worldmodels import seeding
 from worldmodels.agents.rollout import PolicyOptions
-from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy
+from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy, held
 from worldmodels.learners.c51.network import QNetwork
 from worldmodels.models import checkpoints
 from worldmodels.models.memory import features_of
@@ -22,14 +22,15 @@ class C51Player(ActionSetPlayer):
 
 
 class _Greedy(ActionSetPolicy):
-    """Under new noise at each decision while exploring, and otherwise under the mean weights."""
+    """Under noisy weights while exploring, and otherwise under the mean weights."""
 
     def __init__(self, player: C51Player, options: PolicyOptions) -> None:
         super().__init__(player.task, player.meta, options)
         self._player = player
-        self._generator = None
+        generator = None
         if options.exploring:
-            self._generator = torch.Generator().manual_seed(seeding.derive(list(options.seeds)))
+            generator = torch.Generator().manual_seed(seeding.derive(list(options.seeds)))
+        self._generators = held(generator, player.meta)
         if player.world_model is not None:
             vae, memory = player.world_model
             self._z = torch.zeros(len(options.seeds), vae.latent_dim)
@@ -47,5 +48,5 @@ class _Greedy(ActionSetPolicy):
 
     def choose(self, rows: np.ndarray) -> np.ndarray:
         network = self._player.network
-        values = network.values(network(self.inputs(rows), self._generator)).numpy()
+        values = network.values(network(self.inputs(rows), next(self._generators))).numpy()
         return np.where(self.legal(rows), values, -np.inf).argmax(1)

@@ -9,7 +9,7 @@ from worldmodels import seeding
 from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.config.schema import Search
 from worldmodels.episode import Ending, Episode, with_columns
-from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy
+from worldmodels.learners.acting import ActionSetPlayer, ActionSetPolicy, held
 from worldmodels.learners.planning.search import search
 from worldmodels.learners.planning.tree import Positions
 from worldmodels.models import checkpoints
@@ -43,26 +43,28 @@ class SearchPolicy(ActionSetPolicy):
         self._planner = planner
         settings = planner.settings
         count = len(options.seeds)
-        self._rngs: Sequence[np.random.Generator] = ()
+        rngs: Sequence[np.random.Generator] = ()
         self._openings = np.zeros(count, int)
         if options.exploring:
-            self._rngs = [seeding.generator(seed, "search") for seed in options.seeds]
-            self._openings[:] = [rng.integers(settings.opening + 1) for rng in self._rngs]
+            rngs = [seeding.generator(seed, "search") for seed in options.seeds]
+            self._openings[:] = [rng.integers(settings.opening + 1) for rng in rngs]
         elif settings.eval_simulations is not None:
             settings = settings.model_copy(update={"simulations": settings.eval_simulations})
         self._settings = settings
+        self._rngs = held(rngs, planner.meta)
         self._found: list[list[tuple[np.ndarray, float]]] = [[] for _ in range(count)]
 
     def choose(self, rows: np.ndarray) -> np.ndarray:
+        rngs = next(self._rngs)
         opening = self._openings[rows] > len(self._found[rows[0]])
         chosen = np.zeros(len(rows), int)
         values = np.full(len(rows), np.nan)
         policies = np.full((len(rows), len(self.action_set)), np.nan, np.float32)
         for place in np.flatnonzero(opening):
             legal = np.flatnonzero(self.legal(rows[[place]])[0])
-            chosen[place] = self._rngs[rows[place]].choice(legal)
+            chosen[place] = rngs[rows[place]].choice(legal)
         if len(searched := rows[~opening]):
-            rngs = [self._rngs[row] for row in searched] if self._rngs else ()
+            rngs = [rngs[row] for row in searched] if rngs else ()
             roots = self._planner.roots(self, searched)
             found = search(roots, self._planner.step, self._settings, rngs)
             chosen[~opening] = found.actions
