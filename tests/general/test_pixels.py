@@ -200,6 +200,11 @@ AFRESH = REAL | {"ac_training.updates": 4, "ac_training.afresh": 5, "es_training
 AFRESH |= {"general.env_kwargs": {"takes": "discrete"}, "run.eval_episodes": 0, "run.rounds": 2}
 
 
+@pytest.mark.parametrize(("env", "afresh"), [("CartPole-v1", True), ("Pendulum-v1", False)])
+def test_only_discrete_actions_begin_afresh(env, afresh):
+    assert bool(config_for_env(env, {}, "pixels").ac_training.afresh) == afresh
+
+
 @pytest.mark.parametrize("world", ["real", "dream"])
 def test_the_last_round_owes_nothing_to_the_earlier_c_and_critic(world):
     settings = AFRESH | {"ac_training.world": world}

@@ -52,13 +52,15 @@ class Sight(NamedTuple):
         return self.has_images or not all(view.exact_size for view in self.readings)
 
 
-def general_settings(sight: Sight, steps: int, repeat: int = 1, *, played: bool) -> dict[str, Any]:
+def general_settings(
+    sight: Sight, steps: int, repeat: int = 1, *, played: bool, continuous: bool = False
+) -> dict[str, Any]:
     """For a budget of `steps` to be `played`, or else as long a training on a recording."""
     sections = _for_vectors(sight, steps, played=played)
     if sight.is_learned:
         sections["rnn_training"]["kind"] = "motion_lstm"
     if sight.is_learned and played:
-        for name, keys in _for_pixels(sight, steps, repeat).items():
+        for name, keys in _for_pixels(sight, steps, repeat, continuous=continuous).items():
             sections[name] |= keys
     return {f"{name}.{key}": x for name, keys in sections.items() for key, x in keys.items()}
 
@@ -108,13 +110,14 @@ def _for_vectors(sight: Sight, steps: int, *, played: bool) -> Sections:
     return sections
 
 
-def _for_pixels(sight: Sight, steps: int, repeat: int) -> Sections:
+def _for_pixels(sight: Sight, steps: int, repeat: int, *, continuous: bool) -> Sections:
     """What differs where C learns from real steps."""
     each = min(max(steps // PIXEL_ROUNDS, ROUND_STEPS[0]), PIXEL_ROUND_STEPS)
     decisions = max(each // repeat, 2)
     work = max(decisions, min(PIXEL_LEAST_WORK, 2 * decisions))
     first = max(min(PIXEL_FIRST_DECISIONS * repeat, steps // 4), 1)
     updates = round(PIXEL_CONTROL_UPDATES * work)
+    afresh = min(round(PIXEL_LAST_UPDATES / updates), max(steps // each, 1))
     # A moving camera sees new things once the agent gets somewhere.
     again = {"epochs": [2, 0, 0, 2, 0, 0, 0, 2, 0, 0, 0, 0, 0, 2, 0]}
     return {
@@ -128,7 +131,8 @@ def _for_pixels(sight: Sight, steps: int, repeat: int) -> Sections:
         "ac_training": {
             "world": "real",
             "updates": updates,
-            "afresh": min(round(PIXEL_LAST_UPDATES / updates), max(steps // each, 1)),
+            # With no play to correct it, a new C seeks out continuous actions that nobody tried.
+            "afresh": 0 if continuous else afresh,
             "recency": 0.3,
             "discount": 0.975,
             "trace": 0.75,

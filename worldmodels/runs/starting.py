@@ -65,7 +65,8 @@ def config_for_env(
             repeat = chosen["general.action_repeat"] = suitable
             log.info(f"Each action is repeated for {repeat} steps, since the picture glides.")
     usual = (DRAWN_STEPS if task.rendered else PIXEL_STEPS) if sight.is_learned else DEFAULT_STEPS
-    settings = general_settings(sight, steps or usual, repeat, played=True)
+    continuous = task.action_space.continuous
+    settings = general_settings(sight, steps or usual, repeat, played=True, continuous=continuous)
     if not steps and found.threshold is not None:
         settings["run.stop_at"] = found.threshold
     config = load_config(Config(), settings | chosen)
