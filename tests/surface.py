@@ -61,7 +61,7 @@ def _flags(option):
     if isinstance(option, click.Argument):
         return [f"<{option.name}>"]
     default = f" = {option.default}" if type(option.default) in (int, float, str) else ""
-    return [f"{flag}{default}" for flag in option.opts]
+    return [f"{flag}{default}" for flag in [*option.opts, *option.secondary_opts]]
 
 
 if __name__ == "__main__":

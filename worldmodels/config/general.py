@@ -131,7 +131,7 @@ def _for_pixels(sight: Sight, steps: int, repeat: int, *, continuous: bool) -> S
         "ac_training": {
             "world": "real",
             "updates": updates,
-            # With no play to correct it, a new C seeks out continuous actions that nobody tried.
+            # Continuous agents vary too much from round to round for the last to be favoured.
             "afresh": 0 if continuous else afresh,
             "recency": 0.3,
             "discount": 0.975,
