@@ -130,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["carracing", "takecover"])
     parser.add_argument("--seed", type=int, default=1000)
-    parser.add_argument("--dreams", type=int, default=100)
+    parser.add_argument("--dreams", type=int, default=20)
     parser.add_argument("--sheets", type=Path, help="a folder for pictures of the dreams")
     options = parser.parse_args()
     for name in options.names:
