@@ -4,6 +4,7 @@ It reads two finished runs of `wm run ENV_ID`: one from vectors, and one of Atar
 """
 
 import argparse
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -29,7 +30,7 @@ from worldmodels.stages.record_steps import Held, plan_steps
 from worldmodels.stages.train_ac import plan_control
 from worldmodels.store.writer import EpisodeWriter
 from worldmodels.training import control, dynamics
-from worldmodels.workers import Workers
+from worldmodels.workers import Workers, tape
 from worldmodels.workers.jobs import Shared
 from worldmodels.workers.threads import torch_threads
 
@@ -45,9 +46,13 @@ def seconds_of(work: Job) -> float:
 
 
 def plainly(jobs: list[Job]) -> None:
-    """One after another, with torch's own optimiser and its default threads."""
+    """One after another in eager torch, with its own optimiser and its default threads."""
     usual = {"Trainee": plain.PlainTrainee, "torch_threads": nullcontext}
-    with mock.patch.multiple(control, **usual), mock.patch.multiple(dynamics, **usual):
+    with (
+        mock.patch.multiple(control, **usual),
+        mock.patch.multiple(dynamics, **usual),
+        mock.patch.object(tape, "PLAIN_CALLS", math.inf),
+    ):
         for job in jobs:
             job()
 
@@ -55,8 +60,7 @@ def plainly(jobs: list[Job]) -> None:
 def product_flops(jobs: list[Job]) -> int:
     # The counter cannot see into oneDNN's LSTM.
     with torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
-        for job in jobs:
-            job()
+        plainly(jobs)
     return counter.get_total_flops()
 
 

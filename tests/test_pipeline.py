@@ -85,6 +85,15 @@ def test_a_seed_repeats_whatever_the_workers_and_by_hand():
         ] == []
 
 
+def test_a_round_that_stopped_after_its_new_v_resumes_without_a_warning(caplog):
+    worldmodels.run(TWO_ROUNDS, "run", overrides={"run.rounds": 1}, **QUICK)
+    worldmodels.record(None, "run", **QUICK)
+    worldmodels.train_vae(None, "run", **QUICK)
+    worldmodels.run(None, "run", overrides={"run.rounds": 2}, **QUICK)
+    assert "The best agent plays" not in caplog.text
+    assert len(metrics.read_rows(Path("run/logs/rounds.csv"))) == 2
+
+
 def test_more_rounds_carry_on_and_a_finished_run_stays_as_it_is():
     worldmodels.run(TWO_ROUNDS, "whole", **QUICK)
     worldmodels.run(TWO_ROUNDS, "halves", overrides={"run.rounds": 1}, **QUICK)

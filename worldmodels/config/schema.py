@@ -8,8 +8,17 @@ from pydantic.fields import FieldInfo
 
 from worldmodels.config.crop import parse_crop
 from worldmodels.config.methods import METHODS, Method
+from worldmodels.config.model_sections import (
+    AcTraining,
+    EsTraining,
+    Finish,
+    Part,
+    Plan,
+    RnnTraining,
+    VaeTraining,
+)
 from worldmodels.config.replay_sections import C51, Learning, MuZero, Replay, Search
-from worldmodels.config.roles import INCIDENTAL, Affects, Ignored, Recorded, Shapes
+from worldmodels.config.roles import INCIDENTAL, Affects, Ignored, Recorded
 from worldmodels.config.section import (
     LISTED,
     NUMBER,
@@ -17,29 +26,17 @@ from worldmodels.config.section import (
     ByRound,
     Count,
     Entry,
-    Path,
-    Rate,
     Real,
     Section,
-    Share,
     Size,
     T,
     Width,
-    ordered,
 )
 from worldmodels.config.trust import Code
 from worldmodels.views import ReadAs
 
-File = Annotated[Path, INCIDENTAL, Affects.ANY_COMMAND]
-_DREAMS = Ignored('es_training.world is "real"', lambda es: es.world == "real")
-_WHOLE_DREAMS = Ignored("es_training.plans is set", lambda es: es.world == "dream" and es.plans)
-_CAPPED = Ignored("es_training.reward_cap is not set", lambda es: es.reward_cap is None)
 _BY_EPISODES = Ignored("recording.steps is set", lambda recording: recording.steps)
-_BY_EPOCHS = Ignored("rnn_training.carry_on is set", lambda rnn: rnn.carry_on)
-_CARRIED = Ignored("rnn_training.carry_on is not set", lambda rnn: not rnn.carry_on)
-_DREAMT = Ignored('ac_training.world is "real"', lambda ac: ac.world == "real")
 _BY_STEPS = Ignored("recording.steps is not set", lambda recording: not recording.steps)
-Layers = Annotated[tuple[Width, ...], Field(max_length=8), LISTED]
 
 
 class UnfitPatches(ValueError):
@@ -49,16 +46,6 @@ class UnfitPatches(ValueError):
 def at_round(values: tuple[T, ...], round_: int) -> T:
     """The value of a `ByRound` key in a round, counted from 1."""
     return values[min(round_, len(values)) - 1]
-
-
-class _Part(Section):
-    """The section of V, M or C, which may be a class of the user's."""
-
-    # Naming it again is how any command is told to trust it.
-    kind: Annotated[str, Shapes(optional=True), Affects.ANY_COMMAND] = ""
-    kind_kwargs: Annotated[dict[str, JsonValue], Shapes(optional=True), Affects.ANY_COMMAND] = (
-        Field(default_factory=dict)
-    )
 
 
 class General(Section):
@@ -132,127 +119,6 @@ class RecordingSettings(Section):
         return (codes | {"f8": "float64", "d": "float64"}).get(str(value), value)
 
 
-class Training(_Part):
-    """What training V and training M have in common."""
-
-    batch_size: Size = 32
-    epochs: Annotated[ByRound[Count], INCIDENTAL] = (10,)
-    steps_per_epoch: Size | None = None
-    learning_rate: Rate = 1e-3
-    patience: Annotated[Size, INCIDENTAL] = 5
-    validation_fraction: Annotated[float, Field(gt=0, le=0.5), NUMBER, Affects.SPLIT] = 0.1
-    threads: Annotated[int, Field(ge=0, le=1024), NUMBER, INCIDENTAL] = 0
-    pictures: Annotated[bool, INCIDENTAL] = True
-    logs_dir: Annotated[Path, INCIDENTAL] = "logs"
-
-
-class VaeTraining(Training):
-    latent_space_dim: Annotated[Width, Shapes("latent_dim")] = 32
-    channels: Annotated[int, Field(ge=1, le=256), NUMBER, Shapes()] = 16
-    decoder: Annotated[Literal["light", "paper"], Shapes()] = "light"
-    keypoints: Annotated[Count, Shapes(optional=True)] = 0
-    patch_size: Annotated[Count, Shapes(optional=True)] = 0
-    kl_weight: Amount = 0.2
-    kl_tolerance: Amount = 0.0
-    highlight_weight: Amount = 0.0
-    ckpt_path: File = "vae.safetensors"
-
-
-class RnnTraining(Training):
-    learning_rate: Rate = 2e-3
-    sequence_len: Annotated[int, Field(ge=1, le=10_000), NUMBER] = 32
-    carry_on: bool = False
-    recent: Annotated[Share, _CARRIED] = 0.4
-    beta: Annotated[Share, _CARRIED] = 0.7
-    open_loop_steps: Annotated[Count, _BY_EPOCHS] = 0
-    terminal_prob: Annotated[Share | None, _BY_EPOCHS] = None
-    dataset_fraction: Annotated[float, Field(gt=0, le=1), NUMBER, _BY_EPOCHS] = 1.0
-    hidden_units: Annotated[Width, Shapes()] = 256
-    input_layers: Annotated[Layers, Shapes(optional=True)] = ()
-    n_gaussians: Annotated[int, Field(ge=0, le=100), NUMBER, Shapes()] = 5
-    temperature: Annotated[Amount, INCIDENTAL, Affects.DREAMS] = 1.0
-    latent_noise: Annotated[Amount, _BY_EPOCHS] = 1.0
-    reward_weight: Amount = 0.3
-    reward_clip: tuple[Real, Real] | None = None
-    termination_weight: Amount = 1.0
-    rend_n_episodes: Annotated[int, Field(ge=1, le=32), NUMBER, INCIDENTAL] = 4
-    rend_n_rollouts: Annotated[int, Field(ge=1, le=64), NUMBER, INCIDENTAL] = 8
-    rend_step: Annotated[Size, INCIDENTAL] = 4
-    ckpt_path: File = "memory.safetensors"
-
-    _rises = field_validator("reward_clip")(ordered)
-
-
-class AcTraining(Section):
-    updates: ByRound[Count] = (0,)
-    afresh: Count = 0
-    world: Annotated[Literal["dream", "real"], Shapes(optional=True)] = "dream"
-    dreams: Annotated[Size, _DREAMT] = 128
-    horizon: Annotated[Size, _DREAMT] = 4
-    recency: Amount = 2.0
-    discount: Annotated[float, Field(gt=0, lt=1), NUMBER] = 0.996
-    trace: Share = 0.95
-    learning_rate: Rate = 1.5e-3
-    entropy_gap: tuple[Amount, Amount] = (0.35, 1.45)
-    critic: Annotated[bool, _DREAMT] = True
-    critic_layers: Annotated[Layers, Shapes()] = (128, 128)
-    critic_learning_rate: Rate = 3e-3
-    caution: Annotated[Amount, _DREAMT] = 1.0
-
-
-class EsTraining(_Part):
-    hidden_layers: Annotated[Layers, Shapes(optional=True)] = ()
-    world: Literal["dream", "real"] = "dream"
-    epochs: Annotated[ByRound[Count], INCIDENTAL] = (100,)
-    popsize: Annotated[int, Field(ge=2), NUMBER] = 24
-    n_episodes: Size = 16
-    sigma: Rate = 0.1
-    l2_decay: Amount = 0.01
-    components: Count = 48
-    carry_over: Share = 0.8
-    average: Share = 0.0
-    action_map: Literal["direct", "pedal"] = "direct"
-    horizon: Size = 40
-    tail: Annotated[int, Field(ge=0, le=10_000), NUMBER, _DREAMS] = 0
-    plans: Annotated[int, Field(ge=0, le=1000), NUMBER, _DREAMS] = 0
-    starts: Annotated[int, Field(ge=1, le=1_000_000), NUMBER] = 4096
-    warm_up: Annotated[Count, Affects.DREAM] = 12
-    skip_stalled: Count = 0
-    sampling: Annotated[Literal["blend", "mixture", "recorded"], Affects.DREAMS] = "blend"
-    hard_starts: Annotated[Share, _DREAMS, _WHOLE_DREAMS] = 0.0
-    action_noise: Annotated[Amount, _DREAMS, _WHOLE_DREAMS] = 0.0
-    reward_cap: Annotated[ByRound[Real] | None, _DREAMS] = None
-    cap_window: Annotated[Size, _DREAMS, _CAPPED] = 8
-    validation_episodes: Annotated[Count, INCIDENTAL] = 32
-    validation_noise: Annotated[Amount, INCIDENTAL] = 0.0
-    validation_share: Annotated[Share, INCIDENTAL] = 0.2
-    processes: Annotated[int, Field(ge=-1), NUMBER, INCIDENTAL, Affects.ANY_COMMAND] = -1
-    ckpt_path: File = "resume/search.safetensors"
-    mind_path: File = "controller.safetensors"
-    logs_dir: Annotated[Path, INCIDENTAL] = "logs"
-
-
-class Finish(Section):
-    epochs: Annotated[Count, INCIDENTAL] = 0
-    popsize: Annotated[int, Field(ge=2), NUMBER] = 24
-    n_episodes: Size = 2
-    hard_episodes: Count = 0
-    action_noise: Amount = 0.0
-    sigma: Rate = 0.02
-    components: Count = 16
-    average: Share = 0.3
-    validation_episodes: Annotated[Count, INCIDENTAL] = 0
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.hard_episodes > self.n_episodes:
-            raise ValueError(
-                f"finish.hard_episodes = {self.hard_episodes}: must be at most "
-                f"finish.n_episodes = {self.n_episodes}"
-            )
-        return self
-
-
 class Run(Section):
     learner: Literal["world_model", "c51", "muzero", "alphazero"] = "world_model"
     rounds: Count = 3
@@ -262,12 +128,6 @@ class Run(Section):
     eval_kwargs: Annotated[dict[str, JsonValue], Affects.SCORE] = Field(default_factory=dict)
     report: bool = True
     tensorboard: bool = False
-
-
-class Plan(Section):
-    horizon: Annotated[int, Field(ge=1, le=1000), NUMBER] | None = None
-    candidates: Annotated[int, Field(ge=8, le=100_000), NUMBER] = 128
-    iterations: Size = 2
 
 
 class Playing(Section):
@@ -408,7 +268,7 @@ class Config(Section):
 
     def code(self) -> dict[str, Code]:
         """What could be a user's "module:name", by its key."""
-        parts = {name: part for name, part in self if isinstance(part, _Part)}
+        parts = {name: part for name, part in self if isinstance(part, Part)}
         kinds = {f"{name}.kind": Code(part.kind, part.kind_kwargs) for name, part in parts.items()}
         return kinds | {"general.game_name": Code(self.general.game_name, self.general.env_kwargs)}
 

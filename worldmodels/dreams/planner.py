@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.config.schema import Plan
+from worldmodels.config.model_sections import Plan
 from worldmodels.dreams.dream import DreamNoise, Starts, Trajectory, imagine
 from worldmodels.dreams.returns import Objective, returns
 from worldmodels.errors import WorldModelsError

@@ -76,7 +76,7 @@ def memory_losses(
 
 def _following(expected: Mixture, z: Tensor, known: Tensor) -> Tensor:
     """The next z. Where none was recorded, as after some last steps, M's own."""
-    return z if known.all() else torch.where(known[..., None], z, expected.average().detach())
+    return torch.where(known[..., None], z, expected.average().detach())
 
 
 def _weighted(nll: Tensor, expected: Mixture, mask: Tensor, weighting: Weighting) -> Tensor:

@@ -3,8 +3,9 @@
 import inspect
 from typing import Any
 
+from worldmodels.config.model_sections import VaeTraining
 from worldmodels.config.roles import Affects, Incidental, Recorded, Shapes
-from worldmodels.config.schema import Config, General, VaeTraining
+from worldmodels.config.schema import Config, General
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import kinds
 from worldmodels.models.controller import Controller

@@ -10,7 +10,7 @@ import torch
 from worldmodels.agents.agent import Agent
 from worldmodels.agents.mind import Mind
 from worldmodels.config.arguments import checked
-from worldmodels.config.schema import Plan
+from worldmodels.config.model_sections import Plan
 from worldmodels.config.trust import naming
 from worldmodels.dreams.model import WorldModel
 from worldmodels.dreams.planner import Planning

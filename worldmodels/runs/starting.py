@@ -15,8 +15,9 @@ from worldmodels.config.general import (
     general_settings,
 )
 from worldmodels.config.loading import load_config
+from worldmodels.config.model_sections import VaeTraining
 from worldmodels.config.roles import Shapes
-from worldmodels.config.schema import Config, General, VaeTraining
+from worldmodels.config.schema import Config, General
 from worldmodels.envs import motion
 from worldmodels.envs.readings import MOST_NUMBERS, Way
 from worldmodels.envs.simulator import Simulator

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from worldmodels.agents.explorers import RandomAgent
-from worldmodels.config.schema import Config, VaeTraining
+from worldmodels.config.model_sections import VaeTraining
+from worldmodels.config.schema import Config
 from worldmodels.config.writing import as_toml
 from worldmodels.envs.making import DEFAULT_STEP_LIMIT
 from worldmodels.envs.simulator import Simulator

@@ -32,7 +32,7 @@ def record(
     task = task_of(general)
     starts_round = run.evolved and output.resolve() == run.rollouts.resolve()
     round_ = run.round + starts_round
-    player = _player(run, agent)
+    player = _player(run, agent, resumed=fill_round and not run.evolved)
     fast, wanted = may_be_fast(general, player, task), episodes_wanted(run.config, episodes, round_)
 
     meta = {"env": task.model_dump(mode="json"), "config": settings.model_dump(mode="json")}
@@ -78,12 +78,14 @@ def record(
     return output
 
 
-def _player(run: RunFolder, agent: str | os.PathLike[str] | None) -> str | Weights:
+def _player(
+    run: RunFolder, agent: str | os.PathLike[str] | None, *, resumed: bool
+) -> str | Weights:
     if agent is None and (run.evolved or run.round > 1):
-        # The newest controller, not the best: its mistakes are what M must learn about.
         try:
             return run.latest_agent()
         except WorldModelsError as error:
-            log.warning(f"The best agent plays, since the newest cannot: {error}")
+            if not resumed:  # or else the round has its episodes, and has moved on to a new V or M
+                log.warning(f"The best agent plays, since the newest cannot: {error}")
             return run.best_agent()
     return find_player(run.config.general.generating_agent if agent is None else agent)

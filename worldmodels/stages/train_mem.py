@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.config.schema import RnnTraining
+from worldmodels.config.model_sections import RnnTraining
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import kinds
 from worldmodels.models.memory import Memory

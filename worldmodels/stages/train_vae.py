@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.config.schema import VaeTraining, at_round
+from worldmodels.config.model_sections import VaeTraining
+from worldmodels.config.schema import at_round
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints, kinds
 from worldmodels.models.vision import Vision

@@ -1,14 +1,14 @@
 """C and the critic, trained in M's dream. docs/general.md has the equations."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels.config.schema import AcTraining
+from worldmodels.config.model_sections import AcTraining
 from worldmodels.dreams.caution import Caution
-from worldmodels.dreams.dream import Sampling, imagine
+from worldmodels.dreams.dream import DreamNoise, Sampling, Starts, imagine
 from worldmodels.dreams.replayed import Replayed
 from worldmodels.dreams.returns import lambda_returns
 from worldmodels.models.controller import Controller
@@ -16,6 +16,7 @@ from worldmodels.models.critic import Critic
 from worldmodels.models.exploration import Categorical, exploration_for
 from worldmodels.models.memory import Memory, features_of
 from worldmodels.training.trainee import Trainee
+from worldmodels.workers.tape import Tape
 
 REAL_WINDOWS = 16  # for the critic, in each update
 REAL_TRACE = 0.7  # less than in the dream, since older controllers took these steps
@@ -56,10 +57,22 @@ class ActorCritic:
         self._caution = caution
         self._spread, self._boost = tuned
         self._exploration = exploration_for(memory.codec)
+        self._update = Tape(self._learn, memory.device, memory, controller.model)
 
     def update(self, entropy_gap: float, rng: np.random.Generator) -> Tensor:
         """One step for each. Returns the dreams' mean return and entropy."""
-        dreamt = self._dream(rng)
+        settings = self._settings
+        size = settings.dreams, settings.horizon
+        starts = rng.integers(len(self._real.starts.z), size=settings.dreams)
+        action_noise = self._exploration.noise(rng, *size)
+        chance = self._sampling.noise(self._memory, *size, rng)
+        windows = rng.integers(len(self._real.steps.z), size=REAL_WINDOWS * settings.critic)
+        return self._update(entropy_gap, windows, starts, action_noise, *chance)
+
+    def _learn(
+        self, entropy_gap: float, windows: Tensor, starts: Tensor, noise: Tensor, *chance: Any
+    ) -> Tensor:
+        dreamt = self._dream(self._real.starts.take(starts), noise, DreamNoise(*chance))
         with torch.no_grad():
             mean = (dreamt.weights * dreamt.returns).mean()
             std = (dreamt.weights * (dreamt.returns - mean).square()).mean().sqrt()
@@ -71,22 +84,17 @@ class ActorCritic:
             self._spread.lerp_(3 * std, ADAPTATION).clamp_(min=unit)
         self._controller.step(self._controller_loss(dreamt))
         if self._settings.critic:
-            self._critic.step(self._critic_loss(dreamt, rng))
+            self._critic.step(self._critic_loss(dreamt, windows))
             centre = self._critic.model.centre.lerp(mean, CRITIC_ADAPTATION)
             scale = self._critic.model.scale.lerp(std, CRITIC_ADAPTATION).clamp(min=unit)
             for critic in self._critic.both:
                 critic.rescale(centre, scale)
         return torch.stack([mean, entropy])
 
-    def _dream(self, rng: np.random.Generator) -> Dreamt:
+    def _dream(self, starts: Starts, action_noise: Tensor, chance: DreamNoise) -> Dreamt:
         settings = self._settings
         memory = self._memory
         exploration = self._exploration
-        starts = self._real.starts.take(
-            rng.integers(len(self._real.starts.z), size=settings.dreams)
-        )
-        noise = exploration.noise(rng, settings.dreams, settings.horizon)
-        action_noise = torch.from_numpy(noise).to(memory.device)
         taken = []
 
         def policy(t: int, features: Tensor) -> Tensor:
@@ -95,7 +103,6 @@ class ActorCritic:
             taken.append((features, outputs, spread, action))
             return action
 
-        chance = self._sampling.noise(memory, settings.dreams, settings.horizon, rng)
         dream = imagine(memory, policy, starts, chance)
         features, outputs, spread, actions = (torch.stack(x, 1) for x in zip(*taken, strict=True))
         rewards = dream.reward
@@ -133,10 +140,9 @@ class ActorCritic:
         entropy = (dreamt.weights * dreamt.entropy).mean()
         return -gain / self._spread - ENTROPY_WEIGHT * self._boost.exp() * entropy
 
-    def _critic_loss(self, dreamt: Dreamt, rng: np.random.Generator) -> Tensor:
+    def _critic_loss(self, dreamt: Dreamt, rows: Tensor) -> Tensor:
         """Squared errors on dreamt steps and on real ones, which count equally."""
         steps = self._real.steps
-        rows = torch.from_numpy(rng.integers(len(steps.z), size=REAL_WINDOWS))
         features = self._real.features[rows]
         terminated = steps.terminated[rows]
         usable = steps.next_mask[rows] | terminated

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.config.schema import RnnTraining, at_round
+from worldmodels.config.model_sections import RnnTraining
+from worldmodels.config.schema import at_round
 from worldmodels.models import descent, kinds
 from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch, Weighting, memory_losses
 from worldmodels.replay.history import History
 from worldmodels.training.trainee import Trainee
 from worldmodels.weights import Weights
+from worldmodels.workers.tape import Tape
 from worldmodels.workers.threads import torch_threads
 
 KIND = "carried memory"
@@ -64,16 +66,19 @@ class MemoryRound:
         weighting = Weighting(settings.beta, units.change_std)
         epochs = at_round(settings.epochs, self.round if self.state else 1)
 
-        losses: list[Tensor] = []
-        for batch in self._batches(history, memory.model, epochs * (settings.steps_per_epoch or 0)):
-            parts = memory_losses(memory.model, batch, weighting=weighting)
+        def learn(*batch: Any) -> Tensor:
+            parts = memory_losses(memory.model, Batch(*batch), weighting=weighting)
             loss = (
                 parts.nll
                 + settings.reward_weight * parts.reward
                 + settings.termination_weight * parts.termination
             )
             memory.step(loss)
-            losses.append(loss.detach())
+            return loss.detach()
+
+        update = Tape(learn, self.device, memory.model)
+        batches = self._batches(history, memory.model, epochs * (settings.steps_per_epoch or 0))
+        losses = [update(*batch) for batch in batches]
         figures = {"train_loss": float(torch.stack(losses).mean())} if losses else {}
         return memory.arrays(), figures
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from worldmodels.config.schema import EsTraining, Finish
+from worldmodels.config.model_sections import EsTraining, Finish
 from worldmodels.errors import WorldModelsError
 from worldmodels.models.controller import Controller
 from worldmodels.progress import bar, log

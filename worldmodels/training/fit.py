@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from worldmodels import seeding
-from worldmodels.config.schema import Training, at_round
+from worldmodels.config.model_sections import Training
+from worldmodels.config.schema import at_round
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints, descent
 from worldmodels.progress import bar, log

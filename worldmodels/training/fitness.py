@@ -11,7 +11,7 @@ import torch
 
 from worldmodels import seeding
 from worldmodels.agents.jobs import Play, play
-from worldmodels.config.schema import EsTraining
+from worldmodels.config.model_sections import EsTraining
 from worldmodels.dreams.jobs import Dreamers, Trial
 from worldmodels.models.actions import ActionCodec
 from worldmodels.models.controller import Controller

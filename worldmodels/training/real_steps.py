@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels.config.schema import AcTraining
+from worldmodels.config.model_sections import AcTraining
 from worldmodels.dreams.returns import lambda_returns
 from worldmodels.models.controller import Controller
 from worldmodels.models.critic import Critic, DiscreteCritic
@@ -19,6 +19,7 @@ from worldmodels.models.exploration import Categorical, exploration_for
 from worldmodels.models.memory import Memory
 from worldmodels.replay.history import History
 from worldmodels.training.trainee import Trainee
+from worldmodels.workers.tape import Tape
 
 BATCH = 256
 # Targets are worked out for this many steps at once, and then stand still for the updates on them.
@@ -61,17 +62,27 @@ class RealStepLearner:
 
     def updates(self, count: int, entropy_gap: float, rng: np.random.Generator) -> Iterator[Tensor]:
         """For each of C's updates, the batch's mean return and C's entropy."""
-        critic = self._critic.model
+        device = self._features.device
+        fit_critic = Tape(self._fit_critic, device)
+        improve = Tape(self._improve, device, self._controller.model)
         for number, steps in enumerate(islice(self._batches(count, rng), count)):
-            missed = (critic(steps.features, steps.actions) - steps.returns) / critic.scale
-            self._critic.step(missed.square().mean())
+            mean_return = fit_critic(*steps)
             if number % UPDATES_FOR_EACH_OF_C == 0:
-                loss, entropy = self._controller_loss(steps.features, rng)
-                self._controller.step(loss)
-                shortfall = self._exploration.target_entropy(entropy_gap) - entropy
-                self._log_temperature.add_(ADAPTATION * shortfall.clamp(-1, 1))
-                self._log_temperature.clamp_(*LOG_TEMPERATURES)
-                yield torch.stack([steps.returns.mean(), entropy])
+                noise = self._noise(len(steps.features), rng)
+                yield torch.stack([mean_return, improve(steps.features, noise, entropy_gap)])
+
+    def _fit_critic(self, features: Tensor, actions: Tensor, returns: Tensor) -> Tensor:
+        critic = self._critic.model
+        self._critic.step(((critic(features, actions) - returns) / critic.scale).square().mean())
+        return returns.mean()
+
+    def _improve(self, features: Tensor, noise: Tensor, entropy_gap: float) -> Tensor:
+        loss, entropy = self._controller_loss(features, noise)
+        self._controller.step(loss)
+        shortfall = self._exploration.target_entropy(entropy_gap) - entropy
+        self._log_temperature.add_(ADAPTATION * shortfall.clamp(-1, 1))
+        self._log_temperature.clamp_(*LOG_TEMPERATURES)
+        return entropy
 
     def _batches(self, count: int, rng: np.random.Generator) -> Iterator[Steps]:
         windows = min(WINDOWS, count * BATCH // WINDOW_STEPS)
@@ -102,7 +113,7 @@ class RealStepLearner:
         if isinstance(self._exploration, Categorical):
             return self._critic.average(features)
         outputs, spread = self._controller.average.with_spread(features)
-        noise = TARGET_NOISE * self._noise(outputs, rng)
+        noise = TARGET_NOISE * self._noise(len(outputs), rng)
         actions = self._codec.actions(self._exploration.perturb(outputs, spread, noise))
         return self._critic.average(features, actions)
 
@@ -114,7 +125,7 @@ class RealStepLearner:
         for critic in self._critic.both:
             critic.rescale(centre, scale)
 
-    def _controller_loss(self, features: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def _controller_loss(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Discrete actions imitate the softmax of their advantages. Continuous ones follow the
         critic's gradient, and gain from their entropy."""
         exploration = self._exploration
@@ -127,11 +138,12 @@ class RealStepLearner:
             wanted = torch.cat([logits.softmax(-1) for logits in choices], -1)
             entropy = torch.special.entr(wanted).sum(-1).mean() / len(choices)
             return -(wanted * exploration.log_chances(outputs)).sum(-1).mean(), entropy
-        noise = self._noise(outputs, rng)
         actions = self._codec.actions(exploration.perturb(outputs, spread, noise))
         entropy = exploration.entropy(outputs, spread, noise).mean()
         gain = critic(features, actions).mean() / (critic.scale * temperature)
         return -gain - entropy, entropy.detach()
 
-    def _noise(self, outputs: Tensor, rng: np.random.Generator) -> Tensor:
-        return torch.from_numpy(self._exploration.noise(rng, len(outputs))).to(outputs.device)
+    def _noise(self, count: int, rng: np.random.Generator) -> Tensor:
+        """Discrete actions need none."""
+        needed = count * self._codec.space.continuous
+        return torch.from_numpy(self._exploration.noise(rng, needed)).to(self._features.device)

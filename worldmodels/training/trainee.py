@@ -29,7 +29,8 @@ class Trainee(Generic[Model]):
         self.name = name
         self.average = checkpoints.place(copy.deepcopy(model), device).requires_grad_(False).eval()
         self.model = checkpoints.place(model, device).train()
-        self.steps = 0
+        # A tensor, so that a tape counts them too.
+        self._steps = torch.zeros((), dtype=torch.float64)
         self._rate = rate
         self.follow_at(follow)
         pairs = zip(self.model.parameters(), self.average.parameters(), strict=True)
@@ -52,8 +53,8 @@ class Trainee(Generic[Model]):
         parts = torch.autograd.grad(loss, self._weights, materialize_grads=True)
         gradient = torch.cat([part.reshape(-1) for part in parts])
         gradient /= (gradient.norm() / MAX_GRADIENT).clamp(min=1)
-        counts = gradient.new_full([len(parts)], self.steps).unbind()
-        self.steps += 1
+        counts = self._steps.float().to(gradient.device).repeat(len(parts)).unbind()
+        rate = self._rate * (self._steps.add_(1) / WARM_UP_STEPS).clamp(max=1)
         with torch.no_grad():
             adamw(
                 self._weights,
@@ -63,7 +64,7 @@ class Trainee(Generic[Model]):
                 [],
                 list(counts),
                 fused=gradient.device.type in ("cpu", "cuda"),
-                lr=self._rate * min(self.steps / WARM_UP_STEPS, 1),
+                lr=rate if gradient.device.type == "cpu" else float(rate),
                 **ADAM,
             )
         self._follow(self._averages, self._weights, None)
@@ -81,7 +82,7 @@ class Trainee(Generic[Model]):
             )
         arrays |= prefixed("average", checkpoints.arrays_of(self.average))
         arrays["moments"] = self._moments.cpu().numpy()
-        return prefixed(self.name, arrays | {"steps": np.array(self.steps)})
+        return prefixed(self.name, arrays | {"steps": np.array(int(self._steps))})
 
     def restore(self, state: Weights) -> None:
         own = Weights(state.kind, state.under(self.name), {}, state.origin)
@@ -89,7 +90,7 @@ class Trainee(Generic[Model]):
             self.model.load_state_dict(checkpoints.tensors_of(own.under("model")))
             self.average.load_state_dict(checkpoints.tensors_of(own.under("average")))
             self._moments.copy_(torch.tensor(own.arrays["moments"]))
-            self.steps = int(own.arrays["steps"])
+            self._steps.fill_(int(own.arrays["steps"]))
 
 
 def average_in(state: Weights, name: str) -> dict[str, np.ndarray]:
