@@ -1,72 +1,103 @@
-"""Stable-Baselines3's SAC and PPO at their defaults, for as long as `wm run` took on each task.
+"""The time to reach a score: `wm run`, then Stable-Baselines3's PPO and SAC at their defaults.
 
-They run one at a time, or with --together on one core each. First run general.py on this machine.
+Each runs alone. A peer is stopped once it has had `--patience` times as long as ours, or longer
+than the other took. Its start-up and its tests are not counted, and ours are.
 """
 
 import argparse
-import sys
+import json
+import shutil
 import time
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import stable_baselines3
-import torch
-from general import EPISODES, FIRST_SEED, TASKS, saved
-from measuring import RESULTS, hardware, report
+from general import EPISODES, FIRST_SEED
+from measuring import RESULTS, measure, report
 from stable_baselines3.common.callbacks import ConvertCallback
 
-from worldmodels.seeding import TRAINING_SEEDS
+from worldmodels.seeding import TRAINING_SEEDS, VALIDATION_SEEDS
 from worldmodels.store.metrics import read_rows
 
-
-def our_minutes(task: str) -> float:
-    """The longest that a run of the task took on this kind of machine."""
-    rows = [row for key, row in saved().items() if key[:3] == (task, str(TASKS[task]), "nothing")]
-    times = [
-        float(row["minutes"]) for row in rows if row["minutes"] and row["hardware"] == hardware()
-    ]
-    if not times:
-        sys.exit(f"No run of {task} has been timed on {hardware()}. Run general.py first.")
-    return max(times)
+TARGETS = {"Hopper-v5": 2500, "HalfCheetah-v5": 4000}
+TEST_EVERY = 10  # seconds
+TEST_EPISODES = 5
+NEAR = 0.6  # of the target: a peer is tested once an episode of its training has come so far
+Row = dict[str, Any]
 
 
-def train(task: str, name: str, minutes: float, threads: int) -> dict[str, object]:
-    torch.set_num_threads(threads)
-    # SAC takes continuous actions only.
-    keywords = {"continuous": True} if (name, task) == ("SAC", "LunarLander-v3") else {}
-    peer = getattr(stable_baselines3, name)(
-        "MlpPolicy", gym.make(task, **keywords), seed=TRAINING_SEEDS[0], device="cpu"
-    )
-    deadline = time.monotonic() + 60 * minutes
-    peer.learn(10**9, ConvertCallback(lambda *_: time.monotonic() < deadline))
-    env = gym.wrappers.RecordEpisodeStatistics(gym.make(task, **keywords))
-    for seed in range(FIRST_SEED, FIRST_SEED + EPISODES):
+def ours(task: str, seed: int) -> Row:
+    folder = Path(f"data/runs/{task}-to-{TARGETS[task]}-seed{seed}")
+    shutil.rmtree(folder, ignore_errors=True)
+    target = f"run.stop_at={TARGETS[task]}"
+    took = measure("run", task, "--seed", seed, "--set", target, "-d", folder, "--quiet")
+    scored = measure("eval", "-n", EPISODES, "--seed", FIRST_SEED, "--json", "-d", folder)
+    rounds = read_rows(folder / "logs/rounds.csv")
+    last = rounds[-1]
+    return {
+        "reached": any(float(x["return_mean"] or 0) >= TARGETS[task] for x in rounds),
+        "seconds": round(took.seconds),
+        "env_steps": int(last["env_steps"]) + int(last["validation_steps"]),
+        "mean": round(json.loads(scored.stdout)["mean"], 1),
+    }
+
+
+def mean_return(peer: Any, task: str, first_seed: int, episodes: int) -> float:
+    env = gym.wrappers.RecordEpisodeStatistics(gym.make(task))
+    for seed in range(first_seed, first_seed + episodes):
         observation, _ = env.reset(seed=seed)
         ended = [False]
         while not any(ended):
             action, _ = peer.predict(observation, deterministic=True)
             observation, _, *ended, _ = env.step(action)
-    row = {"task": task, "peer": name, "continuous": bool(keywords) or "", "minutes": minutes}
-    row |= {"threads": threads, "env_steps": peer.num_timesteps}
-    returns = np.array(env.return_queue)
-    return row | {"mean": round(returns.mean(), 1), "std": round(returns.std(), 1)}
+    return float(np.mean(env.return_queue))
+
+
+def theirs(task: str, seed: int, name: str, most_seconds: float) -> Row:
+    kind = getattr(stable_baselines3, name)
+    peer = kind("MlpPolicy", gym.make(task), seed=TRAINING_SEEDS[seed], device="cpu")
+    target = TARGETS[task]
+    seconds = 0.0
+    reached = False
+    began = time.perf_counter()
+
+    def goes_on(*_: object) -> bool:
+        nonlocal seconds, reached, began
+        if (spent := time.perf_counter() - began) < TEST_EVERY:
+            return True
+        seconds += spent
+        if any(episode["r"] > NEAR * target for episode in peer.ep_info_buffer):
+            reached = mean_return(peer, task, VALIDATION_SEEDS[0], TEST_EPISODES) >= target
+        began = time.perf_counter()
+        return not reached and seconds < most_seconds
+
+    peer.learn(10**9, ConvertCallback(goes_on))
+    row = {"reached": reached, "seconds": round(seconds), "env_steps": peer.num_timesteps}
+    return row | {"mean": round(mean_return(peer, task, FIRST_SEED, EPISODES), 1)}
+
+
+def save(task: str, learner: str, seed: int, figures: Row) -> None:
+    new = {"task": task, "target": TARGETS[task], "learner": learner, "seed": seed} | figures
+    rows = [*read_rows(RESULTS / "peers.csv"), new]
+    report("peers", list({(x["task"], x["learner"], str(x["seed"])): x for x in rows}.values()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS)[-4:])
-    parser.add_argument("--together", action="store_true")
+    parser.add_argument("tasks", nargs="*", default=list(TARGETS))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--patience", type=float, default=10)
     options = parser.parse_args()
-    threads = 1 if options.together else 2
-    with ProcessPoolExecutor(2 if options.together else 1) as pool:
-        runs = []
-        for task in options.tasks:
-            minutes = our_minutes(task)
-            runs += [pool.submit(train, task, name, minutes, threads) for name in ("SAC", "PPO")]
-        for each in runs:
-            rows = [*read_rows(RESULTS / "peers.csv"), each.result()]
-            report("peers", list({(row["task"], row["peer"]): row for row in rows}.values()))
+    for task in options.tasks:
+        row = ours(task, options.seed)
+        save(task, "ours", options.seed, row)
+        most_seconds = options.patience * row["seconds"]
+        for name in "PPO", "SAC":
+            row = theirs(task, options.seed, name, most_seconds)
+            save(task, name, options.seed, row)
+            most_seconds = min(most_seconds, row["seconds"])
 
 
 if __name__ == "__main__":

@@ -14,21 +14,13 @@ from measuring import RESULTS, hardware, measure, report, untrained
 from worldmodels.store.metrics import read_rows
 
 
-def trained(preset: str, seed: int, folder: Path, after: str | None) -> dict[str, object]:
-    minutes = peak = 0.0
+def trained(preset: str, seed: int, folder: Path) -> dict[str, object]:
     # Under another name until it is done, so that half a run is never scored or timed.
     finished, folder = folder, folder.with_suffix(".unfinished")
     shutil.rmtree(folder, ignore_errors=True)
-    if after is not None:
-        shutil.copytree(f"data/runs/{after}-seed{seed}", folder)
-        (row,) = [r for r in read_rows(RESULTS / f"{after}.csv") if r["agent"] == f"seed {seed}"]
-        minutes, peak = float(row["minutes"]), float(row["peak_mb"])
     run = measure("run", "-c", preset, "-d", folder, "--seed", seed)
     folder.rename(finished)
-    return {
-        "minutes": round(minutes + run.seconds / 60, 1),
-        "peak_mb": round(max(peak, run.peak_mb)),
-    }
+    return {"minutes": round(run.seconds / 60, 1), "peak_mb": round(run.peak_mb)}
 
 
 def scored(episodes: int, *arguments: object) -> dict[str, object]:
@@ -47,7 +39,6 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=100, help="0 only trains")
     parser.add_argument("--no-random", action="store_true", help="skip the random baseline")
     parser.add_argument("--untrained", action="store_true", help="also score a new network")
-    parser.add_argument("--after", metavar="PRESET", help="carry on its runs, and add their times")
     options = parser.parse_args()
     preset, episodes = options.preset, options.episodes
 
@@ -58,7 +49,7 @@ def main() -> None:
 
     for seed in options.seeds:
         if not (folder := Path(f"data/runs/{preset}-seed{seed}")).exists():
-            note(f"seed {seed}", trained(preset, seed, folder, options.after))
+            note(f"seed {seed}", trained(preset, seed, folder))
         if episodes:
             note(f"seed {seed}", scored(episodes, "-d", folder))
     if episodes and not options.no_random:

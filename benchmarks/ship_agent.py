@@ -17,8 +17,8 @@ def main() -> None:
     parser.add_argument("name")
     options = parser.parse_args()
     target = Path(__file__).parent.parent / "data" / "pretrained" / options.name
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir()
+    target.mkdir(exist_ok=True)  # its viewer stays: that has a V and an M of its own
+    (target / "latents.h5").unlink(missing_ok=True)
     for name in RUN_FILE, AGENT_FILE:
         shutil.copy(options.run / name, target)
     with TrainedRun(RunFolder.read(options.run, None)).latents() as (file, held_out):
