@@ -1,5 +1,6 @@
 """C and the critic, trained in M's dream. docs/general.md has the equations."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,17 +58,19 @@ class ActorCritic:
         self._caution = caution
         self._spread, self._boost = tuned
         self._exploration = exploration_for(memory.codec)
-        self._update = Tape(self._learn, memory.device, memory, controller.model)
 
-    def update(self, entropy_gap: float, rng: np.random.Generator) -> Tensor:
-        """One step for each. Returns the dreams' mean return and entropy."""
+    def updates(self, count: int, entropy_gap: float, rng: np.random.Generator) -> Iterator[Tensor]:
+        """Each is one step for both, and gives the dreams' mean return and entropy."""
         settings = self._settings
+        memory = self._memory
         size = settings.dreams, settings.horizon
-        starts = rng.integers(len(self._real.starts.z), size=settings.dreams)
-        action_noise = self._exploration.noise(rng, *size)
-        chance = self._sampling.noise(self._memory, *size, rng)
-        windows = rng.integers(len(self._real.steps.z), size=REAL_WINDOWS * settings.critic)
-        return self._update(entropy_gap, windows, starts, action_noise, *chance)
+        learn = Tape(self._learn, memory.device, memory, self._controller.model)
+        for _ in range(count):
+            starts = rng.integers(len(self._real.starts.z), size=settings.dreams)
+            action_noise = self._exploration.noise(rng, *size)
+            chance = self._sampling.noise(memory, *size, rng)
+            windows = rng.integers(len(self._real.steps.z), size=REAL_WINDOWS * settings.critic)
+            yield learn(entropy_gap, windows, starts, action_noise, *chance)
 
     def _learn(
         self, entropy_gap: float, windows: Tensor, starts: Tensor, noise: Tensor, *chance: Any

@@ -101,13 +101,12 @@ class ControlRound:
                 return
             sampling = Sampling(config.rnn_training.temperature, config.es_training.sampling)
             caution = self._caution(memory, history, units.rewards)
-            for update in range(count):
-                if update % UPDATES_FOR_WINDOWS == 0:
-                    starts = replay_some(memory, history, settings.recency, rng)
-                    dreamer = ActorCritic(
-                        settings, memory, sampling, controller, critic, starts, caution, tuned
-                    )
-                yield dreamer.update(gap, rng)
+            for done in range(0, count, UPDATES_FOR_WINDOWS):
+                starts = replay_some(memory, history, settings.recency, rng)
+                dreamer = ActorCritic(
+                    settings, memory, sampling, controller, critic, starts, caution, tuned
+                )
+                yield from dreamer.updates(min(UPDATES_FOR_WINDOWS, count - done), gap, rng)
 
         count = at_round(settings.updates, self.round)
         if afresh:

@@ -53,7 +53,7 @@ class Trainee(Generic[Model]):
         parts = torch.autograd.grad(loss, self._weights, materialize_grads=True)
         gradient = torch.cat([part.reshape(-1) for part in parts])
         gradient /= (gradient.norm() / MAX_GRADIENT).clamp(min=1)
-        counts = self._steps.float().to(gradient.device).repeat(len(parts)).unbind()
+        counts = gradient.new_empty(len(parts)).fill_(self._steps.float()).unbind()
         rate = self._rate * (self._steps.add_(1) / WARM_UP_STEPS).clamp(max=1)
         with torch.no_grad():
             adamw(
