@@ -12,9 +12,9 @@ from worldmodels import WorldModelsError, load_config
 @pytest.mark.parametrize(
     ("preset", "overrides", "keys"),
     [
-        ("takecover", {"es_training.world": "real"}, "tail plans"),
-        ("takecover", {"es_training.action_noise": 1}, "action_noise"),
-        ("takecover", {"es_training.hard_starts": 1}, "hard_starts"),
+        ("takecover-dream", {"es_training.world": "real"}, "tail plans"),
+        ("takecover-dream", {"es_training.action_noise": 1}, "action_noise"),
+        ("takecover-dream", {"es_training.hard_starts": 1}, "hard_starts"),
         ("tiny", {"es_training.cap_window": 2}, "cap_window"),
         ("cartpole-c51", {"replay.beta": 1}, "beta"),
         ("hexagon-c51", {"replay.beta": 1}, ""),

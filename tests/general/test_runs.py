@@ -47,6 +47,13 @@ def unbroken(_unbroken, tmp_path):
     return shutil.copytree(_unbroken, tmp_path / "unbroken")
 
 
+def test_the_controllers_steps_are_marked_as_informed_and_the_explorers_are_not(unbroken):
+    with Recording(unbroken / "rollouts.h5") as file:
+        rounds = np.repeat(file.columns["round"], file.lengths)
+        informed = file.per_step(0, file.transitions)["informed"]
+    assert informed.tolist() == (rounds > 2).tolist()
+
+
 def test_typing_the_stages_by_hand_gives_the_same_files(unbroken):
     stages = "record", "train_vae", "convert", "train_mem", "train_ac", "train_es"
     for _ in range(5):

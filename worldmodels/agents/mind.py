@@ -114,11 +114,13 @@ class Noise:
 
     def annotate(self, episodes: list[Episode]) -> list[Episode]:
         """Mark the steps whose action was chosen by looking."""
-        marked = []
-        for episode, random in zip(episodes, self._random_steps, strict=True):
-            informed = ~np.array(random) if random else np.ones(len(episode), bool)
-            marked.append(replace(episode, per_step={**episode.per_step, "informed": informed}))
-        return marked
+        each = zip(episodes, self._random_steps, strict=True)
+        return [_marked(episode, ~np.array(random) if random else True) for episode, random in each]
+
+
+def _marked(episode: Episode, informed: np.ndarray | bool) -> Episode:
+    column = np.full(len(episode), informed)
+    return replace(episode, per_step={**episode.per_step, "informed": column})
 
 
 class Sampler:
@@ -206,4 +208,6 @@ class MindPolicy:
         return self._noise.actions(outputs, rows)
 
     def annotate(self, episodes: list[Episode]) -> list[Episode]:
+        if self._sampler is not None:
+            return [_marked(episode, True) for episode in episodes]
         return episodes if self._noise is None else self._noise.annotate(episodes)
