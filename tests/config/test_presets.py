@@ -17,8 +17,8 @@ RUN = Path("run")
 # earlier/ never change. A released preset that is tuned again gets a copy there.
 PINNED = {
     "boxing": "e4de4c8476da31ed",
-    "carracing": "88090b84809de5e3",
-    "carracing-best": "9a0448040b215b6a",
+    "carracing": "2df2aea9c7c09a95",
+    "carracing-best": "f61c40c968cda838",
     "carracing-c51": "8047830871e0dd22",
     "carracing-paper": "ea62dfc6a573d6a8",
     "cartpole-c51": "e4b3c0d6350f3a87",
@@ -26,8 +26,10 @@ PINNED = {
     "connect4-alphazero": "cecd391dd49f0e1b",
     "earlier/carracing-best.1": "b2313adfde92334e",
     "earlier/carracing-best.2": "6ea1605e7ff179c0",
+    "earlier/carracing-best.3": "9a0448040b215b6a",
     "earlier/carracing-c51.1": "5c030c6fb9b9af79",
     "earlier/carracing.1": "400190f91ccff6b2",
+    "earlier/carracing.2": "88090b84809de5e3",
     "earlier/cartpole-c51.1": "f865d65f108e9b29",
     "earlier/cartpole-muzero.1": "2658fdbfa96e9dea",
     "earlier/connect4-alphazero.1": "9ed612d38b3b191e",
