@@ -67,7 +67,7 @@ def test_an_unknown_name_lists_the_known():
     ],
 )
 def test_a_refused_observation_leaves_the_agent_as_it_was(bad, cause):
-    frames = np.load(FIXTURES / "carracing_actions.npz")["frames"]
+    frames = np.load(FIXTURES / "released-agents" / "carracing_actions.npz")["frames"]
     calm, disturbed = (worldmodels.load_agent("carracing") for _ in range(2))
     for frame in frames:
         with pytest.raises(WorldModelsError, match=cause):

@@ -39,10 +39,10 @@ def test_finished_work_keeps_its_job_hash(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["carracing", "takecover"])
-def test_a_shipped_agent_takes_the_same_actions_on_fixed_frames(name):
-    with np.load(FIXTURES / f"{name}_actions.npz") as fixed:
+def test_an_agent_that_a_release_shipped_takes_the_same_actions_on_fixed_frames(name):
+    with np.load(FIXTURES / "released-agents" / f"{name}_actions.npz") as fixed:
         frames, expected = fixed["frames"], fixed["actions"]
-    agent = worldmodels.load_agent(name)
+    agent = worldmodels.load_agent(FIXTURES / "released-agents" / f"{name}.safetensors")
     actions = []
     for frame in frames:
         observation = frame if name == "carracing" else {"screen": frame}
