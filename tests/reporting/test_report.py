@@ -74,7 +74,13 @@ def test_a_version_1_run_gets_a_report(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preset", "marks"), [("carracing", [906, 914]), ("takecover", [1092, 1125]), ("pendulum", [])]
+    ("preset", "marks"),
+    [
+        ("carracing", [906, 914]),
+        ("takecover", [1092, 1125]),
+        ("takecover-dream", [1092, 1125]),
+        ("pendulum", []),
+    ],
 )
 def test_published_results_are_marked(preset, marks):
     axes = learning_curve([{"round": "1", "return_mean": "5"}], load_config(preset)).axes[0]

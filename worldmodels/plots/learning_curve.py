@@ -67,11 +67,15 @@ def _validations(axes: Axes, x: Any, rows: Rows, best: Row | None, style: str, l
         axes.plot(x[place], mean[place], "r*", ms=16, zorder=3, label=f"kept: {mean[place]:.1f}")
 
 
-def _by_rounds(axes: Axes, rows: Rows, best: Row | None, config: Config) -> None:
-    _validations(axes, column(rows, "round"), rows, best, "o-", "mean ± deviation")
+def _published(axes: Axes, config: Config) -> None:
     published = published_scores(config.general.game_name).items()
     for (work, score), style in zip(published, ("--", ":"), strict=False):
         axes.axhline(score, color="dimgrey", linestyle=style, label=f"{work}: {score:g}")
+
+
+def _by_rounds(axes: Axes, rows: Rows, best: Row | None, config: Config) -> None:
+    _validations(axes, column(rows, "round"), rows, best, "o-", "mean ± deviation")
+    _published(axes, config)
     axes.set(title="Real validation episodes", xlabel="round", ylabel="return")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
@@ -97,8 +101,9 @@ def _by_steps(axes: Axes, rows: Rows, best: Row | None, config: Config) -> None:
     steps = column(rows, "env_steps")
     axes.plot(steps, column(rows, "train_return"), label="recent episodes, exploring")
     _validations(axes, steps, rows, best, "o", "validation: mean ± deviation")
+    _published(axes, config)
     if (goal := config.run.stop_at) is not None:
-        axes.axhline(goal, color="dimgrey", linestyle="--", label=f"stops at {goal:g}")
+        axes.axhline(goal, color="dimgrey", linestyle="-.", label=f"stops at {goal:g}")
     axes.set(xlabel="real steps, without validation", ylabel="return", xlim=(0, None))
     axes.xaxis.set_major_formatter("{x:,.0f}")
 
