@@ -21,7 +21,7 @@ TESTS = [
     "tests/test_cli.py::test_info",
     "tests/test_evolution.py",
     "tests/test_released.py::test_finished_work_keeps_its_job_hash",
-    "tests/test_released.py::test_a_shipped_agent_takes_the_same_actions_on_fixed_frames",
+    "tests/test_released.py::test_an_agent_that_a_release_shipped_takes_the_same_actions_on_fixed_frames",
     "tests/general/test_runs.py::test_the_written_config_can_be_edited",
     "tests/config",
     "tests/plots",
