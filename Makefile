@@ -6,16 +6,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 endif
 
-.PHONY: run test lint wheels lowest
+.PHONY: run test slow lint wheels lowest
 
 # make run ARGS="-c tiny"
 run: .venv/base
 	$(BIN)/wm run $(ARGS)
 
+test: MARKED := not slow
+slow: MARKED := slow
 # The tests start many processes, and each would compile the package where Python keeps no bytecode.
-test: .venv/dev
+test slow: .venv/dev
 	$(BIN)/python -m compileall -q worldmodels
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "$(MARKED)" $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -103,6 +103,7 @@ def unrewarded(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_with_no_rewards_there_is_a_model_and_no_controller(unrewarded, caplog):
     assert "V, M and their pictures" in printed_by("run", "-d", unrewarded, "--workers", 1)
     assert "no controller" in caplog.text
@@ -121,6 +122,7 @@ def final_place(agent):
     return state[0]
 
 
+@pytest.mark.slow
 def test_a_planner_reaches_goals_and_heeds_a_cost(unrewarded):
     agent = worldmodels.load_agent(unrewarded, plan=True, goal=np.float32([-250, 7]))
     assert final_place(agent) == pytest.approx(-250, abs=40)
@@ -186,6 +188,7 @@ class Guess(gym.Env):
         return np.float32([self.shown]), reward, False, self.t == 6, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "critic", "gain"), [("Guess", False, 1.3), ("Rail", True, 3)])
 def test_planning_beats_a_controller_that_has_hardly_trained(task, critic, gain):
     overrides = BRIEF | {"recording.steps": 600, "run.rounds": 1, "run.eval_episodes": 0}
@@ -229,6 +232,7 @@ def advice_for(task, steps, overrides):
     return Path(result["report"]).read_text()
 
 
+@pytest.mark.slow
 def test_the_advice_when_validation_is_climbing_and_when_it_has_stopped():
     slow = {"recording.steps": [600, 60], "rnn_training.epochs": [6, 1]}
     slow |= {"rnn_training.steps_per_epoch": 40, "es_training.epochs": 0, "run.eval_episodes": 30}

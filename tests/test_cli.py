@@ -19,6 +19,7 @@ def test_every_public_name_exists():
     assert all(callable(getattr(worldmodels, name)) for name in worldmodels.__all__)
 
 
+@pytest.mark.slow
 def test_the_stages_by_hand_print_only_their_result():
     assert (
         wm("record", "-c", TOY, "-d", "run", "-n", 4, "--workers", 1).stdout == "run/rollouts.h5\n"
@@ -46,6 +47,7 @@ def test_info():
     assert "4 unknown, 1 cut_short" in wm("info", path).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -58,6 +58,7 @@ def test_local_workers_build_what_is_shared_once_for_each_change(tmp_path):
         assert workers._pool._executor._call_queue._thread.is_alive()
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(cluster, monkeypatch):
     from distributed import Client
 
@@ -108,6 +109,7 @@ def test_a_cluster_gives_the_local_results_even_when_a_worker_is_killed(cluster,
         worldmodels.record(toy("Failing", general={"env_kwargs": {"how": "raise"}}), "x", **remote)
 
 
+@pytest.mark.slow
 def test_an_environment_that_exits_or_hangs_on_a_cluster_is_reported(cluster):
     worker = cluster.add_worker()
     remote = {"cluster": cluster.address, "quiet": True}

@@ -95,6 +95,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_stage_keeps_its_tensors_on_the_device(name):
     with PretendAccelerator() as accelerator:

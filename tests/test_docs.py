@@ -9,6 +9,7 @@ from tests.toy import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 def test_the_python_examples_run():
     page = (ROOT / "docs" / "python.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
@@ -16,6 +17,7 @@ def test_the_python_examples_run():
     assert Path("pictures/dreams.png").exists()
 
 
+@pytest.mark.slow
 def test_stable_baselines3_trains_in_the_dream():
     page, names = (ROOT / "docs" / "dreams.md").read_text(), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)

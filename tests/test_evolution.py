@@ -28,6 +28,7 @@ def test_replay_rebuilds_the_search_bit_for_bit():
     assert not np.array_equal(climb(CmaEs(6, 0.5, 8, seed=1), 30, 1.0).mean, whole.mean)
 
 
+@pytest.mark.slow
 def test_50000_parameters_switch_to_a_diagonal_search():
     tracemalloc.start()
     search = climb(CmaEs(50_000, 0.1, 8, seed=0), 3, 1.0)

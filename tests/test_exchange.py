@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import worldmodels
-from tests.toy import FIXTURES, QUICK, contents, printed_by, toy, wm
+from tests.toy import FIXTURES, QUICK, contents, printed_by, toy
 from tests.toy_envs import Counting, Shapes
 from worldmodels import WorldModelsError
 from worldmodels.models import checkpoints, kinds
@@ -132,7 +132,7 @@ def test_npz_whose_observations_follow_their_actions_is_realigned(observations):
         "terminals": np.arange(4) == 3,
     }
     np.savez("in/thread_0/rollout_0.npz", observations=frames(5)[-observations:], **steps)
-    assert wm("import", "in", "a.h5").returncode == 0
+    printed_by("import", "in", "a.h5")
     data, expected = contents("a.h5"), list(range(5 - observations, 4))
     assert data["states"][:, 0, 0, 0].tolist() == expected
     assert data["actions"][:, 0].tolist() == data["rewards"].tolist() == expected
@@ -235,6 +235,7 @@ def test_a_classic_config_with_a_population_of_two_runs_every_stage():
     assert weights.load(controller, "controller").arrays["weights"].any()
 
 
+@pytest.mark.slow
 def test_the_classic_config_and_commands_run_through_all_five_stages():
     shutil.copy(FIXTURES / "classic_config.json", "config.json")
     short = ["-c", "config.json", "--set", "general.max_episode_steps=60"]
@@ -250,7 +251,7 @@ def test_the_classic_config_and_commands_run_through_all_five_stages():
     ]:
         printed_by(*command, *short)
 
-    found = json.loads(wm("info", "a.h5", "--json").stdout)
+    found = json.loads(printed_by("info", "a.h5", "--json"))
     assert (found["env_id"], found["episodes"], found["chunk_size"]) == ("Boxing-v0", 24, 16)
     assert contents("a.h5")["states"][:, 0].std(1).max() < 40, "the crop must remove the border"
     assert contents("z.h5")["states"].shape == (24 * 60, 2, 8)

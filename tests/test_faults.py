@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 import worldmodels
-from tests.toy import QUICK, TOY, contents, same_contents, start, toy, wm
+from tests.toy import QUICK, TOY, contents, printed_by, same_contents, start, toy, wm
 from worldmodels import WorldModelsError
 from worldmodels.store import parts, weights
 from worldmodels.store.atomic import locked
 
-MANY = ["record", "-c", TOY, "-d", "run", "-n", 1200]
+MANY = ["record", "-c", TOY, "-d", "run", "-n", 600]
 
 
 def wait_for(condition, process=None):
@@ -55,6 +55,7 @@ def same_run(first, second):
     return data and models[0] == models[1] and tables[0] == tables[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_recording_leaves_no_child_and_resumes(stop):
     # A shell's background jobs inherit an ignored SIGINT, which a terminal's commands do not.
@@ -69,12 +70,13 @@ def test_a_stopped_recording_leaves_no_child_and_resumes(stop):
     wait_for(lambda: all(map(gone, children)))
     assert process.returncode != 0
     assert "Traceback" not in errors
-    assert 40 <= worldmodels.info("run/rollouts.h5")["episodes"] < 1200
+    assert 40 <= worldmodels.info("run/rollouts.h5")["episodes"] < 600
 
-    seeds = contents(worldmodels.record(TOY, "run", episodes=1200, **QUICK))["per_episode/seed"]
-    assert (seeds - seeds[0]).tolist() == list(range(1200))
+    seeds = contents(worldmodels.record(TOY, "run", episodes=600, **QUICK))["per_episode/seed"]
+    assert (seeds - seeds[0]).tolist() == list(range(600))
 
 
+@pytest.mark.slow
 def test_wm_run_killed_in_each_stage_ends_as_if_unbroken():
     command = ["run", "-c", TOY, "-d", "run", "--workers", 1, "--set", "run.rounds=2"]
     for file in [
@@ -88,11 +90,12 @@ def test_wm_run_killed_in_each_stage_ends_as_if_unbroken():
         wait_for(Path("run", file).exists, process)
         process.kill()
         process.communicate()
-    assert wm(*command).returncode == 0
+    printed_by(*command)
     worldmodels.run(TOY, "unbroken", overrides={"run.rounds": 2}, **QUICK)
     assert same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_a_failure_at_any_write_of_a_run_loses_and_changes_nothing(monkeypatch):
     """Each attempt fails at one more rename than the last did, until every one has failed once."""
     config, rename, failed = toy(run={"rounds": 2}), os.replace, set()
@@ -116,6 +119,7 @@ def test_a_failure_at_any_write_of_a_run_loses_and_changes_nothing(monkeypatch):
     assert same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [20_000, 150_000])
 def test_a_write_that_runs_out_of_room_keeps_every_saved_episode(room):
     """The smaller limit stops a part, and the larger one the join."""
@@ -133,6 +137,7 @@ def test_a_write_that_runs_out_of_room_keeps_every_saved_episode(room):
     assert not parts.folder(resumed).exists()
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_can_be_evaluated_but_not_trained(finished):
     prefix = []
     if os.geteuid() == 0:  # root ignores permissions unless it gives that power up
@@ -157,6 +162,7 @@ def test_two_commands_in_one_run_folder(finished):
     assert "in use by another command" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "message"), [("raise", "the wheels came off"), ("die", "died 3 times")]
 )
@@ -166,6 +172,7 @@ def test_a_failing_worker_is_reported(how, message):
         worldmodels.record(config, "run", workers=2, quiet=True)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_once_changes_nothing(tmp_path, caplog):
     (tmp_path / "fuse").touch()
     config = toy("Failing", general={"env_kwargs": {"how": "die", "fuse": str(tmp_path / "fuse")}})

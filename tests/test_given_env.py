@@ -52,6 +52,7 @@ assert walk.step(1)[1] == 0, "the script's class has been tampered with"
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_own_class_and_lambda_reach_the_workers():
     Path("script.py").write_text(SCRIPT)
     subprocess.run([sys.executable, "script.py", json.dumps(SMALL)], check=True, timeout=240)

@@ -29,6 +29,7 @@ def gru(monkeypatch):
     sys.modules.pop("gru", None)
 
 
+@pytest.mark.slow
 def test_the_docs_gru_learns_a_task_that_needs_memory(gru):
     assert worldmodels.run(CUE, "run", overrides=gru, **QUICK)["mean"] > 0.9
 
@@ -63,6 +64,7 @@ def test_a_strangers_files_import_nothing_until_their_class_is_named(gru, monkey
         assert sys.modules.pop("gru")
 
 
+@pytest.mark.slow
 def test_own_kinds_go_through_every_stage_and_resume_whatever_the_workers(caplog):
     finish = {"epochs": 2, "popsize": 4, "components": 2}
     config = toy(rnn_training={"open_loop_steps": 2}, run={"rounds": 2, "report": True})

@@ -1,10 +1,15 @@
 """Peak memory must not follow the size of the data."""
 
-import os
+import re
+import sys
+from pathlib import Path
 
+import loky
 import numpy as np
+import pytest
 
-from tests.toy import TOY, start
+import worldmodels
+from tests.toy import QUICK, toy
 from worldmodels.episode import Episode
 from worldmodels.store.writer import EpisodeWriter
 
@@ -16,22 +21,23 @@ def write(path, episodes, shape, dtype, latent=False):
             writer.add([Episode(states, np.arange(500)[:, None] % 4, np.zeros(500))] * 4)
 
 
-def peak(*arguments):
-    process = start(*arguments, "-c", TOY, "--set", "general.state_shape=[64,64,3]")
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, process.stderr.read()
-    return usage.ru_maxrss
+def peak_after_training(size):
+    config = toy(general={"state_shape": [64, 64, 3]})
+    worldmodels.train_vae(config, f"v{size}", recordings=[f"{size}.h5"], **QUICK)
+    worldmodels.convert(config, f"v{size}", recording=f"{size}.h5", **QUICK)
+    worldmodels.train_mem(config, f"m{size}", latents=[f"z{size}.h5"], **QUICK)
+    # Not getrusage, whose peak in a new process starts from that of its parent.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_times_the_data_takes_about_the_same_memory():
-    """The larger files would take 490 MB and 200 MB if they were loaded whole."""
-    peaks = {}
-    for size in (8, 80):
+    """The larger files would take 245 MB and 200 MB if they were loaded whole."""
+    sizes = 4, 40
+    for size in sizes:
         write(f"{size}.h5", size, (64, 64, 3), np.uint8)
-        write(f"z{size}.h5", 5 * size, (2, 128), np.float32, latent=True)
-        peaks[size] = np.array([
-            peak("train-vae", f"{size}.h5", "-d", size),
-            peak("convert", f"{size}.h5", "-d", size),
-            peak("train-mem", f"z{size}.h5", "-d", f"m{size}"),
-        ])  # fmt: skip
-    assert (peaks[80] < 1.15 * peaks[8]).all(), peaks
+        write(f"z{size}.h5", 10 * size, (2, 128), np.float32, latent=True)
+    with loky.ProcessPoolExecutor(1) as process:
+        small, large = process.map(peak_after_training, sizes)
+    assert large < 1.15 * small

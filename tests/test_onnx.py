@@ -41,6 +41,7 @@ def side_by_side(path, agent, env, steps):
     return np.array(actions), state
 
 
+@pytest.mark.slow
 def test_the_shipped_driver_with_its_filter_pedal_and_repeat():
     path = worldmodels.export_onnx(pretrained="carracing", **QUICK)
     agent = worldmodels.load_agent("carracing")
@@ -49,6 +50,7 @@ def test_the_shipped_driver_with_its_filter_pedal_and_repeat():
     assert str(ROOT).encode() not in path.read_bytes()
 
 
+@pytest.mark.slow
 def test_an_agent_of_many_views():
     overrides = BRIEF | {"general.state_shape": [8, 8, 3], "vae_training.steps_per_epoch": 2}
     overrides |= {"vae_training.pictures": False, "run.eval_episodes": 0}

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from importlib.metadata import packages_distributions
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -14,6 +15,7 @@ from tests.toy import ROOT
 from worldmodels.config.loading import preset_names
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_module_and_preset(tmp_path):
     source = tmp_path / "source"
     for name in ("worldmodels", "configs", "third_party", "data/pretrained"):

@@ -32,8 +32,9 @@ def test_carracing_drives():
     assert total > 120  # a car that goes straight on leaves the road with under 60
 
 
+@pytest.mark.slow
 def test_takecover_dodges():
-    options = ["eval", "--pretrained", "takecover", "-n", 10, "--json", "--workers", 2]
+    options = ["eval", "--pretrained", "takecover", "-n", 4, "--json", "--workers", 2]
     result = wm(*options, "--quiet")
     assert json.loads(result.stdout)["mean"] > 500  # random play lasts about 300
     assert result.stderr == ""

@@ -22,6 +22,7 @@ SMALLER = {
 }
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_videos_to_onnx(monkeypatch, tmp_path):
     page = (ROOT / "docs" / "tutorial.md").read_text()
     for text, smaller in SMALLER.items():

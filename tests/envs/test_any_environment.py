@@ -113,6 +113,7 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
         Simulator(General(game_name="ALE/NotInstalled-v5"))
 
 
+@pytest.mark.slow
 def test_a_factory_in_the_working_directory_needs_only_its_name_once():
     Path("mine.py").write_text(
         "import gymnasium\n\ndef make(pull):\n    print('hello')\n"

@@ -71,6 +71,7 @@ def test_frames_change_over_time_and_by_seed_with_no_display(monkeypatch):
         assert not later[56:, :8].any(), "the score must be hidden"
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_500_resets():
     sizes = []
     with Simulator(General(), fast=True) as simulator:

@@ -79,6 +79,7 @@ for name in "CarRacing-v3", "LunarLander-v3":
 """
 
 
+@pytest.mark.slow
 def test_without_box2d_only_its_environments_are_missing():
     result = subprocess.run([sys.executable, "-c", WITHOUT_BOX2D], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -106,6 +106,7 @@ def test_time_between_calls_is_no_hang_and_closing_ends_the_watchdog():
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_hang_in_native_code_ends_the_command_with_the_reason(workers):
     process = record(unruly("lock", timeout=1), "--workers", workers)
@@ -125,6 +126,7 @@ def test_time_spent_suspended_is_no_hang():
     assert process.returncode == 0, errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_nothing_outlives_a_killed_command_even_in_native_code(workers):
     process = record(unruly("lock", timeout=0), "--workers", workers)

@@ -23,6 +23,7 @@ def harvest(takes, **more):
     return worldmodels.run(named("Harvest"), "run", steps=1200, overrides=overrides, **QUICK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("takes", ["discrete", "box", "multi_discrete", "multi_binary"])
 def test_it_learns_a_reward_that_comes_four_horizons_later(takes):
     assert harvest(takes)["mean"] > 2.5
@@ -32,6 +33,7 @@ def test_the_same_run_without_a_critic_does_not():
     assert harvest("discrete", **{"ac_training.critic": False})["mean"] < 1
 
 
+@pytest.mark.slow
 def test_it_stops_at_the_registered_threshold_unless_given_steps(monkeypatch):
     spec = gym.envs.registration.EnvSpec("Harvest-v0", Harvest, reward_threshold=2.5)
     monkeypatch.setitem(gym.registry, spec.id, spec)
@@ -46,6 +48,7 @@ def test_it_stops_at_the_registered_threshold_unless_given_steps(monkeypatch):
     assert (later["run_dir"], later["env_steps"], later["stopped_early"]) == (folder, steps, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("caution", "low", "high"), [(1.0, 0.1, 0.4), (0.0, 0.6, 1.0)])
 def test_with_no_simulator_it_keeps_near_what_was_recorded(caution, low, high, tmp_path):
     env = Ledge()

@@ -170,6 +170,7 @@ REAL |= {"rnn_training.epochs": 1, "rnn_training.steps_per_epoch": 10}
 REAL |= {"rnn_training.kind": "motion_lstm", "es_training.validation_share": 0.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("takes", ["discrete", "box", "multi_binary"])
 def test_c_learns_a_late_reward_from_real_steps(takes):
     overrides = REAL | {"general.env_kwargs": {"takes": takes}}

@@ -62,6 +62,7 @@ def test_typing_the_stages_by_hand_gives_the_same_files(unbroken):
     assert_same(unbroken, "typed")
 
 
+@pytest.mark.slow
 def test_the_workers_change_nothing_but_the_seed_does(unbroken):
     run("two", workers=2)
     assert_same(unbroken, "two")
@@ -71,6 +72,7 @@ def test_the_workers_change_nothing_but_the_seed_does(unbroken):
     assert not same_contents(unbroken / "rollouts.h5", "seeds/seed1/rollouts.h5")
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_after_every_few_writes_ends_the_same(unbroken, monkeypatch):
     """A resumed run writes some files again, so each attempt is allowed a little more."""
     sync = atomic._sync_folder
@@ -236,6 +238,7 @@ def test_the_settings_depend_on_the_spaces_and_not_on_the_name(monkeypatch):
     assert config_for_env(spec.id, {}, "pixels").general.state_shape == (64, 64, 3)
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_few_lines():
     options = [f"--set={key}={value}" for key, value in BRIEF.items()]
     result = wm("run", "CartPole-v1", "--steps", 500, "--seeds", "3-4", "--workers", 1, *options)

@@ -225,6 +225,7 @@ def test_a_stored_run_of_views_still_plays_and_carries_on(tmp_path):
     assert worldmodels.run("FrozenLake-v1", folder, steps=400, **QUICK)["env_steps"] == 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blind_to", "latents", "low", "high"), [("", 3, 9, 10), ("camera", 1, 0, 7), ("dial", 2, 0, 7)]
 )

@@ -26,6 +26,7 @@ def small(source="cartpole-c51", **changes):
     return shrunk(source, run__learner="c51", **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stack", "learns"), [(5, True), (1, False)])
 def test_it_learns_from_pixels_a_task_that_needs_a_stack(stack, learns):
     settings = {"replay__stack": stack, "replay__n_step": 2, "c51__support": [-1, 1]}
@@ -72,6 +73,7 @@ def test_a_batch_is_weighted_sets_priorities_and_the_target_follows_by_period():
         assert online.equal(target) == (batches == 3)
 
 
+@pytest.mark.slow
 def test_a_run_on_views_and_levels_from_end_to_end():
     config = small(
         "hexagon-c51", learning__frames=3000, learning__replay_ratio=0.5, run__report=True
@@ -100,6 +102,7 @@ def test_a_run_on_views_and_levels_from_end_to_end():
             command(None, "run", **QUICK)
 
 
+@pytest.mark.slow
 def test_interruptions_and_workers_change_nothing(monkeypatch):
     config = small(replay__sampling="priority", replay__capacity=200, learning__episodes_per_job=2)
     worldmodels.train_c51(config, "unbroken", workers=2, quiet=True)

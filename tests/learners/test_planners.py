@@ -66,6 +66,7 @@ def assert_it_knows_the_rules(player):
     assert torch.tensor(found.logits).softmax(1).diagonal().mean() < 0.06  # untrained, 0.11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", ["alphazero", "muzero"])
 def test_it_learns_tic_tac_toe(learner):
     settings = {"learning__episodes": 128, "learning__hidden": [64, 32], "learning__frames": 9000}
@@ -106,6 +107,7 @@ def test_a_search_of_the_rules_needs_no_training_to_see_a_threat():
     assert against("run", "perfect", 60, 6) > against("run", "perfect", 0, 6) + 0.4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "changes"),
     [

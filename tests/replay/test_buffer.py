@@ -69,6 +69,7 @@ EPISODES = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(EPISODES, st.integers(6, 25), st.integers(1, 4), st.integers(1, 4))
 def test_it_holds_what_a_list_would(plan, size, stack, n):

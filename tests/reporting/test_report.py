@@ -143,6 +143,7 @@ def test_each_weakness_names_its_stage_and_a_real_setting(change, stage, setting
     assert setting in toy().flat()
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_what_the_tables_do(tmp_path):
     worldmodels.run(toy(), "run", **QUICK)
     worldmodels.run(toy(run={"tensorboard": True, "rounds": 2}), "run", **QUICK)

@@ -44,6 +44,7 @@ def wait_for(process, pattern):
     return match
 
 
+@pytest.mark.slow
 def test_the_keyboard_plays_inside_the_dream(screen, finished):
     agent = weights.load(finished / "agent.safetensors", "agent")
     agent.arrays["memory.outcome_head.2.bias"][1] = -99  # the dream never ends
@@ -73,6 +74,7 @@ def test_the_keyboard_plays_inside_the_dream(screen, finished):
     assert wait_for(again, r"step 1, return (\S+),")[1] != left
 
 
+@pytest.mark.slow
 def test_rendering_scores_the_same_and_can_be_stopped(screen, finished):
     options = ["eval", "-d", finished, "--json", "--workers", 1]
     shown = screen(*options, "--render", "-n", 5000)
@@ -83,6 +85,7 @@ def test_rendering_scores_the_same_and_can_be_stopped(screen, finished):
     assert json.loads(wm(*options, "-n", result["episodes"]).stdout) == result
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.uname().sysname != "Linux", reason="elsewhere there is always a display")
 @pytest.mark.parametrize("command", [["dream", "--play"], ["eval", "--render"]])
 def test_with_no_display_it_says_so(finished, monkeypatch, command):

@@ -11,6 +11,7 @@ from worldmodels.training import evolve, fitness
 from worldmodels.training.cma_es import CmaEs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"hard_episodes": 1, "validation_episodes": 9}])
 def test_the_finish_improves_the_best_controller_once_and_resumes(monkeypatch, more):
     monkeypatch.setattr(fitness, "REAL_REVIEW_EVERY", 4)

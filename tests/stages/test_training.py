@@ -90,6 +90,7 @@ def test_convert_never_overwrites_other_data(finished):
         assert np.array_equal(contents(output)["states"], before["states"])
 
 
+@pytest.mark.slow
 def test_the_squares_position_is_linear_in_z_and_m_beats_its_baselines(caplog):
     long = {"epochs": 2, "steps_per_epoch": 300, "learning_rate": 3e-3}
     vae = long | {"latent_space_dim": 12, "channels": 8}

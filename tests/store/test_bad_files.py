@@ -75,6 +75,7 @@ def test_bad_files_are_refused_by_cause(tmp_path, damage, message):
     assert re.search(message, wm("info", path, preexec_fn=capped).stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train-vae", "record", "export"])
 def test_a_terabyte_is_refused_by_other_commands_too(tmp_path, command):
     path = write_numbered(tmp_path / "a.h5", [3, 4])
@@ -98,6 +99,7 @@ def test_a_file_cut_short_is_refused(good, share):
         worldmodels.info(cut)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(st.tuples(st.floats(0, 0.9999), st.integers(0, 255)), min_size=1, max_size=8))
 def test_changed_bytes_give_the_same_episodes_or_a_refusal(good, changes):

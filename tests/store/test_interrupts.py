@@ -73,6 +73,7 @@ def files():
     return {path: path.read_bytes() for path in found if path.suffix != ".lock"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [
