@@ -101,7 +101,9 @@ def atari(run: RunFolder) -> Figures:
             meta = {"env": task.model_dump(mode="json")}
             with EpisodeWriter(Path(scratch, "rollouts.h5"), meta) as writer:
                 job = plan_steps(run, writer, run.round, Held(np.zeros(0, int), np.zeros(0)))
-                job = replace(job, wanted=run.config.recording.steps[-1], recent_lengths=[1])
+                # The first round's glances are mostly resets, which would flatter the share.
+                steps = run.config.recording.steps[-1]
+                job = replace(job, wanted=steps, in_glances=0, recent_lengths=[1])
                 began = time.perf_counter()
                 episodes = job()
                 writer.add(episodes)
