@@ -24,6 +24,7 @@ from worldmodels.store.writer import EpisodeWriter
 from worldmodels.training.cma_es import CmaEs
 from worldmodels.training.fitness import DreamFitness, RealFitness
 from worldmodels.workers import Workers
+from worldmodels.workers.compute import Compute
 
 sys.path.append(str(Path(__file__).parent.parent))
 from tests.clusters import dask_cluster
@@ -76,7 +77,8 @@ def main() -> None:
         def spent() -> np.ndarray:
             return np.array([sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids.values()])
 
-        with Workers(cluster=cluster.address) as run.compute.workers:
+        with Workers(cluster=cluster.address) as workers:
+            run.compute = Compute(workers)
             for name, (jobs, work) in kinds(run, Path(scratch)).items():
                 before = spent()
                 work()
