@@ -7,6 +7,7 @@ from .api.exchange import export_keras as export_keras
 from .api.exchange import export_minari as export_minari
 from .api.exchange import export_onnx as export_onnx
 from .api.exchange import import_data as import_data
+from .api.suites import bench as bench
 from .api.training import convert as convert
 from .api.training import reanalyse as reanalyse
 from .api.training import record as record

@@ -6,7 +6,7 @@ import sys
 import click
 
 # Importing them adds their commands, in the order in which `wm --help` lists them.
-from worldmodels.cli import training, using, files  # isort: skip  # noqa: F401
+from worldmodels.cli import training, using, suites, files  # isort: skip  # noqa: F401
 from worldmodels.cli.group import stop, wm
 
 

@@ -26,6 +26,11 @@ OBSERVE = click.option(
 SET = click.option(
     "--set", "assignments", multiple=True, metavar="SECTION.KEY=VALUE", help="Change a setting."
 )
+CLUSTER = click.option(
+    "--cluster", metavar="ADDRESS", help="Use a Dask scheduler's workers instead."
+)
+DEVICE = click.option("--device", metavar="NAME", help="Where networks train.  [default: cpu]")
+QUIET = click.option("--quiet", is_flag=True, help="Show only warnings and the result.")
 _COMMON = [
     click.option(
         "-c",
@@ -39,9 +44,9 @@ _COMMON = [
     SET,
     click.option("--seed", type=int, help="The run's seed; for eval and dream, an episode's."),
     click.option("--workers", type=int, help="Worker processes.  [default: a core each, to 8]"),
-    click.option("--cluster", metavar="ADDRESS", help="Use a Dask scheduler's workers instead."),
-    click.option("--device", metavar="NAME", help="Where networks train.  [default: cpu]"),
-    click.option("--quiet", is_flag=True, help="Show only warnings and the result."),
+    CLUSTER,
+    DEVICE,
+    QUIET,
     DEBUG,
 ]
 

@@ -100,6 +100,32 @@ def comparison_text(result: dict[str, Any]) -> str:
     return f"{_table(['', *(row['name'] for row in rows)], lines)}\n{_files(result)}"
 
 
+def suite_text(result: dict[str, Any]) -> str:
+    by_task = [[task, *map(_number, scores)] for task, *scores in map(dict.values, result["tasks"])]
+    overall = []
+    for row in result["summary"]:
+        names = "iqm", "mean", "median"
+        overall.append([row["method"], *(_number(row.get(name)) for name in names)])
+        if row.get("iqm_low") is not None:
+            bands = (_interval(row[f"{name}_low"], row[f"{name}_high"]) for name in names)
+            overall.append(["  95% interval", *bands])
+    lines = [
+        _table(["return", *list(result["tasks"][0])[1:]], by_task),
+        "",
+        _table([result["unit"], "IQM", "mean", "median"], overall),
+        "",
+    ]
+    if len(result["seeds"]) == 1:
+        lines.append("One seed gives no interval. --seeds 0-4 adds four more.")
+    if result["departures"]:
+        lines.append(f"Unlike the published scores, ours have {'; '.join(result['departures'])}.")
+    lines.append(
+        f"Training took {result['training_core_hours']:.3g} core-hours, and evaluation "
+        f"{result['evaluation_core_hours']:.3g}. The tables and curves are in {result['run_dir']}"
+    )
+    return "\n".join(lines)
+
+
 def _differences(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
     found = [(row["difference"], row["difference_low"], row["difference_high"]) for row in rows]
     return [

@@ -17,7 +17,7 @@ from worldmodels.cli.log_options import import_options
 from worldmodels.config.methods import METHODS
 
 
-def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
+def parse_seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
     if text is None:
         return None
     spans = [re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part) for part in text.split(",")]
@@ -33,7 +33,7 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int]
     "--steps", type=int, help="Real steps to learn from.  [default: 100000; from images, 400000]"
 )
 @OBSERVE
-@click.option("--seeds", metavar="0-4", callback=_seeds, help="A run folder for each seed.")
+@click.option("--seeds", metavar="0-4", callback=parse_seeds, help="A run folder for each seed.")
 @click.option("--from", "from_run", metavar="RUN_DIR", help="Fine-tune that run's V and M on LOGS.")
 @import_options
 @INGEST

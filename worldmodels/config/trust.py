@@ -27,8 +27,11 @@ class Code(NamedTuple):
 
     @property
     def mark(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        return cache / "worldmodels" / "trusted" / seeding.fingerprint(*self)
+        return cache_folder() / "trusted" / seeding.fingerprint(*self)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "worldmodels"
 
 
 def is_granted(code: Code) -> bool:

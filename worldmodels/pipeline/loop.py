@@ -1,5 +1,6 @@
 """The round loop of every method: play, store, update, validate, keep the best, resume."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Protocol
@@ -19,6 +20,8 @@ from worldmodels.progress import log
 from worldmodels.reporting.advice import against_exploiting
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store import weights
+
+OnCandidate = Callable[[Candidate], None]
 
 
 class Learner(Protocol):
@@ -42,7 +45,8 @@ class Learner(Protocol):
         """End the round. A kill after this repeats none of it."""
 
 
-def train(run: RunFolder, learner: Learner) -> None:
+def train(run: RunFolder, learner: Learner, on_candidate: OnCandidate | None = None) -> None:
+    """`on_candidate` sees each round's agent, while the run's best is still an earlier one."""
     if run.config.run.eval_kwargs:
         task_of(run.eval_env)  # a mistake there should not wait for the first validation
     with learner.opened():
@@ -50,6 +54,8 @@ def train(run: RunFolder, learner: Learner) -> None:
             learner.play()
             learner.update_model()
             if (candidate := learner.update_policy()) is not None:
+                if on_candidate is not None:
+                    on_candidate(candidate)
                 validate(run, candidate)
             learner.save()
 

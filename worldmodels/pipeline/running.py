@@ -29,18 +29,24 @@ from worldmodels.store.recording import Recording
 from worldmodels.store.writer import settle
 
 
-def train(run: RunFolder, warm_start: Sequence[Path] = (), pipe: Path | None = None) -> None:
+def train(
+    run: RunFolder,
+    warm_start: Sequence[Path] = (),
+    pipe: Path | None = None,
+    on_candidate: loop.OnCandidate | None = None,
+) -> None:
     config = run.config
     if not config.method.is_world_model:
         with run.timing(f"train_{config.run.learner}"):
-            loop.train(run, ReplayLearner(run, warm_start, pipe))
+            loop.train(run, ReplayLearner(run, warm_start, pipe), on_candidate)
         return
     if pipe is not None:
         raise WorldModelsError("Only C51, MuZero and AlphaZero take episodes from a pipe.")
     if config.finish.epochs and not config.general.game_name:
         raise WorldModelsError("A finish needs a simulator: set finish.epochs = 0.")
     _reopen_for_new_logs(run)
-    loop.train(run, GeneralLearner(run) if config.run.learner == "general" else PaperLearner(run))
+    learner = GeneralLearner(run) if config.run.learner == "general" else PaperLearner(run)
+    loop.train(run, learner, on_candidate)
     settings = config.finish.model_dump(mode="json")
     if config.finish.epochs and run.state.finish != settings:
         with run.timing("finish"):

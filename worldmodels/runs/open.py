@@ -74,7 +74,7 @@ def opened(
         if only is not None and key in folder.changes.keys() - Config.keys_for(only):
             work = str(only.name).lower().replace("_", " ")
             raise WorldModelsError(f"{key} has no effect on a {work}. Leave it out.")
-    device = _device(options.get("device") or "cpu")
+    device = available_device(options.get("device") or "cpu")
     Workers(count := options.get("workers"))  # refuses a bad count, and starts nothing
     if (cluster := options.get("cluster")) is not None and count is not None:
         raise WorldModelsError("A cluster has its own workers: leave out --workers.")
@@ -151,7 +151,7 @@ def take_seed(options: Options) -> int:
     return seed
 
 
-def _device(name: str | int | torch.device) -> torch.device:
+def available_device(name: str | int | torch.device) -> torch.device:
     try:
         device = torch.device(name)
         torch.ones(1, device=device).item()

@@ -1,8 +1,10 @@
-"""One ordered map, in this process, over local processes or over a cluster."""
+"""Runs jobs in this process, over local processes or over a cluster."""
 
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
+from functools import partial
 from importlib import import_module
 from typing import Any, Self, TypeVar
 
@@ -10,7 +12,7 @@ import loky
 
 from worldmodels.errors import WorldModelsError, missing_extra
 from worldmodels.progress import log
-from worldmodels.workers.jobs import Holder, Pending, Pool, Shared, guarded
+from worldmodels.workers.jobs import Holder, Listener, Pending, Pool, Shared, guarded, listening
 from worldmodels.workers.local import LocalPool
 
 Value = TypeVar("Value")
@@ -18,6 +20,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 ATTEMPTS = 3
+POLL_SECONDS = 0.5
 MAX_DEFAULT_WORKERS = 8  # each holds its own copy of torch
 
 
@@ -54,21 +57,50 @@ class Workers:
                     running[-1] = job, pool.submit(function, shared, job)
                 if not running:
                     return
-                wait = running[0][1]
-                assert wait is not None
-                result: Any = wait()
+                pending = running[0][1]
+                assert pending is not None
+                result: Any = pending.wait()
             except BrokenExecutor as error:
-                pool.close()
-                if (deaths := deaths + 1) == ATTEMPTS:
-                    raise WorldModelsError(
-                        f"A worker process died {ATTEMPTS} times on the same job. It may be out "
-                        "of memory, or the environment crashes: try --workers 1 --debug."
-                    ) from error
-                log.warning("A worker process died. Its work is being repeated.")
+                deaths = _count_death(pool, deaths, error)
                 continue
             running.popleft()
             deaths = 0
             yield result
+
+    def as_completed(
+        self, function: Callable[[Job], Result], jobs: Sequence[Job], listener: Listener
+    ) -> Iterator[tuple[Job, Result]]:
+        """For long jobs, one to a worker. The `listener` gets what they `tell` meanwhile."""
+        if (pool := self._pool) is None:
+            for job in jobs:
+                with listening(listener):
+                    result = guarded(function, job)
+                yield job, result
+            return
+        waiting = deque(range(len(jobs)))
+        running: dict[int, Pending] = {}
+        deaths = 0
+        while waiting or running:
+            try:
+                while waiting and len(running) < pool.size:
+                    call = partial(function, jobs[waiting[0]])
+                    pending = pool.submit(_call, Shared("", dict), call)
+                    running[waiting.popleft()] = pending
+                for note in pool.notes():
+                    listener(note)
+                done = next((n for n, pending in running.items() if pending.is_done()), None)
+                if done is None:
+                    time.sleep(POLL_SECONDS)
+                    continue
+                result = running[done].wait()
+            except BrokenExecutor as error:
+                deaths = _count_death(pool, deaths, error)
+                waiting.extendleft(reversed(running))
+                running.clear()
+                continue
+            del running[done]
+            deaths = 0
+            yield jobs[done], result
 
     def warm_up(self, module: str) -> None:
         """Start local workers now, and have them import a module while this process works on."""
@@ -86,6 +118,21 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _count_death(pool: Pool, deaths: int, error: BrokenExecutor) -> int:
+    pool.close()
+    if deaths + 1 == ATTEMPTS:
+        raise WorldModelsError(
+            f"A worker process died {ATTEMPTS} times on the same job. It may be out of memory, or "
+            "the environment crashes: try --workers 1 --debug."
+        ) from error
+    log.warning("A worker process died. Its work is being repeated.")
+    return deaths + 1
+
+
+def _call(_: object, call: Callable[[], Result]) -> Result:
+    return call()
 
 
 def _import(_: object, module: str) -> None:

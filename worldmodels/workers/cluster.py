@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import cloudpickle
@@ -14,7 +16,15 @@ from threadpoolctl import threadpool_limits
 import worldmodels
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
-from worldmodels.workers.jobs import Holder, Pending, Shared, guarded, keep_freed_memory, supervise
+from worldmodels.workers.jobs import (
+    Holder,
+    Pending,
+    Shared,
+    guarded,
+    keep_freed_memory,
+    listening,
+    supervise,
+)
 
 CONNECT_SECONDS = 10
 RECOUNT_SECONDS = 2
@@ -49,6 +59,9 @@ class ClusterPool:
             ) from error
         self._name = f"worldmodels-{self._client.id}"
         self._count, self._counted = -1, -float("inf")
+        self._notes: SimpleQueue[tuple[float, Any]] = SimpleQueue()  # each after its time
+        with self._reporting():
+            self._client.subscribe_topic(_notes_topic(self._name), self._notes.put)
 
     @property
     def size(self) -> int:
@@ -77,7 +90,12 @@ class ClusterPool:
                     self._check_for_hangs()
                 return future.result()
 
-        return wait
+        return Pending(future.done, wait)
+
+    def notes(self) -> list[Any]:
+        with self._reporting():
+            self._check_for_hangs()
+        return [self._notes.get()[1] for _ in range(self._notes.qsize())]
 
     def _check_for_hangs(self) -> None:
         """A watchdog reports here as it kills a worker. Dask would try the job on the others."""
@@ -133,4 +151,16 @@ def _work(name: str, packed: bytes) -> Any:
         threadpool_limits(1, "blas")
         delivery.holder.of(cloudpickle.loads(delivery.packed))
     function, job = cloudpickle.loads(packed)
-    return guarded(function, delivery.holder.value, job)
+    with listening(partial(_send_note, worker, name)):
+        return guarded(function, delivery.holder.value, job)
+
+
+def _notes_topic(name: str) -> str:
+    return f"{name}-notes"
+
+
+def _send_note(worker: Any, name: str, note: Any) -> None:
+    """Dask cannot stop a job that is running, so one whose command has ended stops itself here."""
+    if worker.state.tasks[worker.get_current_task()].state == "cancelled":
+        raise WorldModelsError("The command that sent this job has ended.")
+    worker.log_event(_notes_topic(name), note)

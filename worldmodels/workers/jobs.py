@@ -4,15 +4,23 @@ import ctypes
 import json
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from worldmodels.errors import WorldModelsError
 
 Value = TypeVar("Value")
-Pending = Callable[[], Any]  # waits for a job, and returns its result
+Listener = Callable[[Any], None]
+
+_listener: ContextVar[Listener] = ContextVar("listener", default=lambda _: None)
+
+
+class Pending(NamedTuple):
+    is_done: Callable[[], bool]
+    wait: Callable[[], Any]  # for the job's result
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,9 @@ class Pool(Protocol):
     def size(self) -> int: ...
 
     def submit(self, function: Callable[..., Any], shared: Shared[Any], job: Any) -> Pending: ...
+
+    def notes(self) -> list[Any]:
+        """What its jobs have told since the last call."""
 
     def close(self) -> None: ...
 
@@ -54,6 +65,20 @@ def guarded(function: Callable[..., Value], *arguments: Any) -> Value:
         raise WorldModelsError(
             f"A worker raised {type(error).__name__}: {error}\nAdd --debug to see where."
         ) from error
+
+
+def tell(note: Any) -> None:
+    """In a long job: send plain data, such as its progress, to whoever waits for it."""
+    _listener.get()(note)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def supervise(**supervisor: str | int) -> None:

@@ -1,5 +1,6 @@
 """Worker processes on this machine."""
 
+import json
 import os
 import signal
 import threading
@@ -7,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
@@ -16,7 +18,15 @@ import loky
 import psutil
 
 from worldmodels.errors import WorldModelsError
-from worldmodels.workers.jobs import Holder, Pending, Shared, guarded, keep_freed_memory, supervise
+from worldmodels.workers.jobs import (
+    Holder,
+    Pending,
+    Shared,
+    guarded,
+    keep_freed_memory,
+    listening,
+    supervise,
+)
 
 _ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
@@ -43,6 +53,8 @@ class LocalPool:
         self._sent = 0
         # Written only by a watchdog, as it kills a worker whose environment hangs.
         self._reason = Path(gettempdir(), f"worldmodels-hang-{uuid4().hex}")
+        self._notes = Path(gettempdir(), f"worldmodels-notes-{uuid4().hex}")  # a line for each
+        self._notes_read = 0  # bytes
 
     def submit(self, function: Callable[..., Any], shared: Shared[Any], job: Any) -> Pending:
         if self._executor is None:
@@ -56,7 +68,7 @@ class LocalPool:
         self._key = shared.key
         cargo = shared if self._sent <= self.size else shared.key
         with self._reporting_hangs():
-            future = self._executor.submit(_work, function, cargo, job)
+            future = self._executor.submit(_work, self._notes, function, cargo, job)
 
         def wait() -> Any:
             with self._reporting_hangs():
@@ -65,9 +77,18 @@ class LocalPool:
                 except _NotHeld:
                     # The process that lacks it may not be the one that takes this job.
                     self._sent = 0
-                    return self._executor.submit(_work, function, shared, job).result()
+                    return self._executor.submit(_work, self._notes, function, shared, job).result()
 
-        return wait
+        return Pending(future.done, wait)
+
+    def notes(self) -> list[Any]:
+        if not self._notes.exists():
+            return []
+        with self._notes.open("rb") as file:
+            file.seek(self._notes_read)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._notes_read += sum(map(len, lines))
+        return list(map(json.loads, lines))
 
     @contextmanager
     def _reporting_hangs(self) -> Iterator[None]:
@@ -92,14 +113,22 @@ class LocalPool:
             self._executor = None
             self._key = None
             self._reason.unlink(missing_ok=True)
+            self._notes.unlink(missing_ok=True)
+            self._notes_read = 0
 
 
-def _work(function: Callable[..., Any], shared: Shared[Any] | str, job: Any) -> Any:
+def _work(notes: Path, function: Callable[..., Any], shared: Shared[Any] | str, job: Any) -> Any:
     if isinstance(shared, Shared):
         _holder.of(shared)
     elif shared != _holder.key:
         raise _NotHeld
-    return guarded(function, _holder.value, job)
+    with listening(partial(_add_note, notes)):
+        return guarded(function, _holder.value, job)
+
+
+def _add_note(notes: Path, note: Any) -> None:
+    with suppress(OSError), notes.open("a") as file:
+        file.write(f"{json.dumps(note)}\n")
 
 
 def _start_worker(parent: int, reason: str) -> None:
