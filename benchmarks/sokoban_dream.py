@@ -29,7 +29,7 @@ def pieces(frames: np.ndarray, size: int) -> np.ndarray:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="a run folder of the sokoban preset")
+    parser.add_argument("run", type=Path, help="made by `wm run -c benchmarks/sokoban_dream.toml`")
     parser.add_argument("--levels", type=int, default=1000)
     options = parser.parse_args()
     run = RunFolder.read(options.run, None)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.test_docs import blocks
 from tests.toy import FIXTURES, ROOT
 from worldmodels import Config, WorldModelsError, load_config
 from worldmodels.config.assignments import parse_assignments
@@ -22,8 +23,10 @@ def test_presets_are_valid_and_differ_from_the_defaults(name):
     assert load_config(name) != Config()
 
 
-def test_the_paper_preset_has_the_papers_sizes():
-    config = load_config("carracing-paper")
+def test_the_manual_has_the_papers_sizes(tmp_path):
+    (tmp_path / "paper.toml").write_text(*blocks("method.md", "toml"))
+    config = load_config(tmp_path / "paper.toml")
+    assert config.vae_training.latent_space_dim == 32
     assert (config.vae_training.channels, config.vae_training.decoder) == (32, "paper")
     assert (config.rnn_training.hidden_units, config.rnn_training.n_gaussians) == (256, 5)
     assert (config.es_training.world, config.es_training.popsize) == ("real", 64)

@@ -62,6 +62,17 @@ def test_a_stored_name_is_believed_until_another_config_is_given():
     assert RunFolder.read(RUN, "tiny").changes == {"general.seed": 5}
 
 
+def test_a_run_of_a_removed_preset_opens_with_its_folder_alone():
+    shutil.copytree(FIXTURES / "v1", RUN)
+    stored = json.loads((RUN / "run.json").read_text())
+    (RUN / "run.json").write_text(json.dumps(stored | {"preset": "boxing"}))
+    with pytest.raises(WorldModelsError, match=r"no longer a preset boxing.*-d data/runs/boxing"):
+        RunFolder.read(RUN, "boxing")
+    run = RunFolder.read(RUN, None)
+    assert (run.config, run.changes) == (RunFolder.read(FIXTURES / "v1", None).config, {})
+    assert run.state.preset == "boxing" and run.finished
+
+
 def test_naming_a_strangers_preset_does_not_trust_their_code():
     planted = Config(general={"game_name": "os:mkdir", "env_kwargs": {"path": "planted"}})
     RunFolder(RUN, planted, RunState(preset="tiny")).save()

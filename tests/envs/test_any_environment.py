@@ -140,7 +140,7 @@ def test_init_writes_a_config_that_works_and_a_picture(env_id, shape):
         worldmodels.init(env_id, "mine.toml")
 
 
-@pytest.mark.parametrize("preset", ["boxing", "pendulum", "sokoban", "takecover"])
+@pytest.mark.parametrize("preset", ["pendulum", "takecover"])
 def test_presets_record_lively_frames(preset):
     limit = {"general.max_episode_steps": 30}
     found = worldmodels.info(worldmodels.record(preset, episodes=2, overrides=limit, **QUICK))

@@ -228,8 +228,10 @@ def test_a_run_goes_on_after_searched_episodes_join_its_recording():
     assert read_rows(Path("run/logs/games.csv"))[-1]["version"] == "0"
 
 
-def test_the_carracing_preset_fits_the_shipped_world_model():
-    config = small("carracing-c51", learning__frames=180, general__max_episode_steps=60)
+def test_it_learns_from_the_shipped_world_model_with_a_table_of_actions():
+    own = {"run.learner": "c51", "general.action_repeat": 3, "c51.world_model": "carracing"}
+    own["c51.actions"] = [[0, 0.6, 0], [-0.2, 0.1, 0], [0.2, 0.1, 0], [0, 0, 0.5]]
+    config = small(own, learning__frames=180, general__max_episode_steps=60)
     worldmodels.train_c51(config, "run", **QUICK)
     assert int(read_rows(Path("run/logs/learning.csv"))[-1]["batches"]) == 15
     actions = contents("run/rollouts.h5")["actions"]

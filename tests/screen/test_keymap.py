@@ -36,12 +36,6 @@ def test_an_action_outside_the_space_is_refused(value):
 
 
 def test_the_presets_keys_mean_what_they_say():
-    config = load_config("boxing")
-    with Simulator(config.general) as boxing:
-        meanings = boxing.env.unwrapped.get_action_meanings()
-    for name, (action,) in config.play.keys.items():
-        said = name.upper().replace("+", "").replace("SPACE", "FIRE").replace("IDLE", "NOOP")
-        assert meanings[int(action)] == said
     config = load_config("takecover")
     with Simulator(config.general) as doom:
         buttons = doom.env.unwrapped.game.get_available_buttons()

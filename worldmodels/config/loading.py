@@ -16,7 +16,7 @@ from worldmodels.config.defaults import FOLLOW_MEMORY_KIND
 from worldmodels.config.kinds import FROZEN_KINDS
 from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.schema import Config, UnfitPatches
-from worldmodels.config.unused import moved_keys, refuse_retired, refuse_unread
+from worldmodels.config.unused import RETIRED_PRESETS, moved_keys, refuse_retired, refuse_unread
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
 from worldmodels.text import read_text
@@ -171,6 +171,11 @@ def _read(source: str, folder: Path = Path(), children: tuple[Path, ...] = ()) -
     presets = preset_names()
     path = _PRESETS / f"{source}.toml" if source in presets else folder / Path(source).expanduser()
     if not path.is_file():
+        if source in RETIRED_PRESETS:
+            raise WorldModelsError(
+                f"There is no longer a preset {source}. {RETIRED_PRESETS[source]}. A run that it "
+                f"began opens with only its folder, as in -d data/runs/{source}."
+            )
         named = f"{children[-1]} extends {source!r}, which" if children else repr(source)
         raise WorldModelsError(
             f"{named} is neither a config file nor a preset ({', '.join(presets)})."

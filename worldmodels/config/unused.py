@@ -13,6 +13,12 @@ RETIRED = {
     "ac_training.afresh": "Leave it out: the last round trains on as the others do",
     "ac_training.critic": "Leave it out: there is always a critic",
 }
+RETIRED_PRESETS = {
+    "boxing": "Use `wm run ALE/Boxing-v5`",
+    "carracing-c51": "Use carracing, or set c51.world_model in a config of your own",
+    "carracing-paper": "Use carracing, or the file of the paper's sizes in docs/method.md",
+    "sokoban": "For its dream, use -c benchmarks/sokoban_dream.toml",
+}
 
 
 def refuse_retired(stated: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
