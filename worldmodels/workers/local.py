@@ -16,6 +16,7 @@ from uuid import uuid4
 
 import loky
 import psutil
+from tqdm import tqdm
 
 from worldmodels.errors import WorldModelsError
 from worldmodels.workers.jobs import (
@@ -135,6 +136,7 @@ def _start_worker(parent: int, reason: str) -> None:
     # Ctrl-C reaches the whole process group, and the parent decides what happens.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # stdout is for results, whatever an environment prints
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
     keep_freed_memory()
     # The thread ends an orphan, and the watchdog one whose simulator leaves no thread a turn.
     supervise(parent=parent, file=reason)
