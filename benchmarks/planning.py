@@ -1,13 +1,9 @@
-"""Scores C against the planner on three tasks, and times a decision of each.
+"""Scores C against the planner on the same unseen episodes, and times a decision of each.
 
-`push` is the tutorial's, run from its own text, and has no simulator in training.
+An agent that is missing from `--runs` is trained by `wm run ENV_ID --steps 100000`.
 """
 
 import argparse
-import json
-import re
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,41 +11,44 @@ import gymnasium as gym
 import numpy as np
 from measuring import RESULTS, measure, report
 
-import worldmodels
+from worldmodels import intervals
+from worldmodels.agents.agent import Agent
+from worldmodels.agents.jobs import Play, play_here
+from worldmodels.config.model_sections import Plan
+from worldmodels.dreams.planner import Planning
+from worldmodels.envs.simulator import Simulator
+from worldmodels.runs.folder import RunFolder
 from worldmodels.store.metrics import read_rows
 
-TUTORIAL = Path(__file__).parent.parent / "docs" / "tutorial.md"
-# The environment, and the episodes to score.
-TASKS = {"push": ("push:Push", 50), "hopper": ("Hopper-v5", 20), "lander": ("LunarLander-v3", 20)}
-STEPS = 30_000
-FIRST_SEED = 1000
+TASKS = {
+    "lunarlander": "LunarLander-v3",
+    "hopper": "Hopper-v5",
+    "walker2d": "Walker2d-v5",
+    "halfcheetah": "HalfCheetah-v5",
+    "bipedalwalker": "BipedalWalker-v3",
+}
+STEPS = 100_000
 TIMED_DECISIONS = 200
 
 
-def train(task: str, folder: Path) -> None:
-    if task != "push":
-        measure("run", TASKS[task][0], "--steps", STEPS, "-d", folder, "--quiet")
-        return
-    if not Path("push.h5").exists():
-        Path("push.py").write_text(re.search(r"(# push.py.*?)```", TUTORIAL.read_text(), re.S)[1])
-        subprocess.run([sys.executable, "push.py"], check=True)
-        measure("import", "logs", "push.h5")
-    measure("run", "push.h5", "-d", folder, "--quiet")
+def scores(run: RunFolder, seeds: range, plan: Planning | None) -> np.ndarray:
+    """On the stock environment, with all episodes side by side."""
+    simulators = [Simulator(run.eval_env) for _ in seeds]
+    episodes = play_here(simulators, Play(run.eval_env, run.best_agent(), seeds, plan=plan))
+    return np.array([run.score(episode) for episode in episodes])
 
 
-def milliseconds(env_id: str, folder: Path, plan: bool) -> float:
-    """The median of `act`, with its preprocessing."""
-    sys.path.insert(0, "")
-    env = __import__("push").Push() if env_id == "push:Push" else gym.make(env_id)
-    agent = worldmodels.load_agent(folder, plan=plan)
+def milliseconds(env_id: str, agent: Agent) -> float:
+    """The median processor time of `act`, with its preprocessing."""
+    env = gym.make(env_id)
     seconds, over = [], True
     for step in range(TIMED_DECISIONS):
         if over:
             observation, _ = env.reset(seed=step)
             agent.reset()
-        began = time.perf_counter()
+        began = time.process_time()
         action = agent.act(observation)
-        seconds.append(time.perf_counter() - began)
+        seconds.append(time.process_time() - began)
         observation, _, *ended, _ = env.step(action)
         over = any(ended)
     return round(1000 * float(np.median(seconds)), 1)
@@ -58,18 +57,24 @@ def milliseconds(env_id: str, folder: Path, plan: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    rows = {(row["task"], row["by"]): row for row in read_rows(RESULTS / "planning.csv")}
-    for task in parser.parse_args().tasks:
-        env_id, episodes = TASKS[task]
-        train(task, folder := Path(f"data/runs/planning-{task}"))
-        for by, plan in ("controller", []), ("planner", ["--plan"]):
-            options = "-n", episodes, "--seed", FIRST_SEED, "--set", f"general.game_name={env_id}"
-            score = json.loads(measure("eval", "-d", folder, "--json", *options, *plan).stdout)
-            low, high = np.round(score["interval"], 1)
-            row = {"task": task, "by": by, "episodes": episodes, "mean": round(score["mean"], 1)}
-            row |= {"low": low, "high": high, "success_rate": score.get("success_rate")}
-            rows[task, by] = row | {"milliseconds": milliseconds(env_id, folder, bool(plan))}
-            report("planning", [rows[key] for key in sorted(rows)])
+    parser.add_argument("--runs", type=Path, default=Path("data/runs"), help="holds TASK/")
+    parser.add_argument("--seed", type=int, default=1000, help="of the first episode")
+    parser.add_argument("--episodes", type=int, default=50)
+    options = parser.parse_args()
+    seeds = range(options.seed, options.seed + options.episodes)
+    rows = {row["task"]: row for row in read_rows(RESULTS / "planning.csv")}
+    for task in options.tasks:
+        if not (folder := options.runs / task).exists():
+            measure("run", TASKS[task], "--steps", STEPS, "-d", folder, "--quiet")
+        run = RunFolder.read(folder, None)
+        row, returns = {"task": task, "episodes": len(seeds)}, {}
+        for by, plan in ("controller", None), ("planner", Planning(Plan())):
+            returns[by] = scores(run, seeds, plan)
+            row |= {by: round(returns[by].mean(), 1), f"{by}_std": round(returns[by].std(), 1)}
+            row[f"{by}_ms"] = milliseconds(TASKS[task], Agent(run.best_agent(), plan))
+        low, high = intervals.of_mean(returns["planner"] - returns["controller"])
+        rows[task] = row | {"gain_low": round(low, 1), "gain_high": round(high, 1)}
+        report("planning", list(rows.values()))
 
 
 if __name__ == "__main__":

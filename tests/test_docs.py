@@ -51,9 +51,10 @@ def test_stable_baselines3_trains_in_the_dream():
 
 
 @pytest.mark.slow
-def test_a_table_leads_to_a_forecast_with_bands():
-    make_logs, forecast = blocks("forecasts.md", "python")
-    exec(make_logs, {})
+def test_a_table_leads_to_a_forecast_with_bands_and_to_control():
+    make_logs, forecast, control = blocks("forecasts.md", "python")
+    names = {}
+    exec(make_logs, names)
     smaller = "run.report=false", "rnn_training.epochs=2", "rnn_training.steps_per_epoch=50"
     printed = []
     for line in "".join(blocks("forecasts.md", "sh")).splitlines():
@@ -63,11 +64,13 @@ def test_a_table_leads_to_a_forecast_with_bands():
     *scores, exported = printed
     assert all("level (cm)" in text and "linear model" in text for text in scores)
     assert Path(exported.strip()).is_file()
-    names = {}
     exec(forecast, names)
     mean, low, high, _ = (part[0] for part in names["level"])
     assert 20.1 < mean[0] < mean[2] > mean[5]  # pumped three times, then left to drain
     assert (low < mean).all() and (mean < high).all()
+    exec(control, names)
+    levels = names["levels"]
+    assert sum(levels[20:50]) / 30 == pytest.approx(25, abs=0.5) and 35 < max(levels) < 40
 
 
 def test_the_replay_example_runs():

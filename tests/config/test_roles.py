@@ -15,7 +15,7 @@ from worldmodels.store import weights
 ANYWHERE = ("_path", ".processes", "training.kind", ".kind_kwargs", ".step_timeout")
 DREAMS = ("general.", "rnn_training.temperature", "es_training.sampling")
 TAKEN = {
-    Affects.SCORE: ("general.", "run.eval_kwargs", "search.", "plan."),
+    Affects.SCORE: ("general.", "run.eval_kwargs", "search.", "plan.", "control."),
     Affects.DREAM: (*DREAMS, "es_training.warm_up"),
     Affects.PLAYED_DREAM: (*DREAMS, "play."),
     Affects.REPORT: ("general.game_name",),

@@ -13,9 +13,11 @@ from worldmodels import seeding
 from worldmodels.agents.explorers import RandomAgent
 from worldmodels.agents.rollout import PolicyOptions
 from worldmodels.agents.stored_task import stored_task
+from worldmodels.dreams.aims import columns_of
+from worldmodels.dreams.cross_entropy import Guides
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.look_ahead import LookAhead, Looking
-from worldmodels.dreams.planner import Guides, Planner
+from worldmodels.dreams.planner import Planner
 from worldmodels.dreams.returns import Objective
 from worldmodels.envs import adapters
 from worldmodels.episode import Episode
@@ -48,11 +50,12 @@ class AgentNetworks:
 
     def _look_ahead(self) -> LookAhead | None:
         """It takes C's place, in an agent that was trained with it."""
-        stored = self._agent.meta.get("critic", {}).get("look_ahead")
-        if not stored or not isinstance(self.guides.critic, DiscreteCritic):
+        if not self._agent.meta.get("critic", {}).get("look_ahead"):
             return None
-        with checkpoints.interpreting(self._agent):
-            return LookAhead(self.memory, self.guides.critic, Looking(**stored))
+        critic, looking = self.guides.critic, self.guides.looking
+        if looking is None or not isinstance(critic, DiscreteCritic):
+            return None
+        return LookAhead(self.memory, critic, looking)
 
     @cached_property
     def guides(self) -> Guides:
@@ -64,11 +67,14 @@ class AgentNetworks:
         objective = Objective(
             clip and tuple(clip), caps and caps[-1], settings.get("cap_window", 1)
         )
-        critic = None
+        critic = looking = None
         if "critic" in agent.meta:
             critic = checkpoints.critic_from(checkpoints.part_of(agent, "critic"))
             objective = replace(objective, discount=agent.meta["critic"]["discount"] or 1.0)
-        return Guides(self.codec, self.controller, critic, objective)
+            if stored := agent.meta["critic"].get("look_ahead"):
+                with checkpoints.interpreting(agent):
+                    looking = Looking(**stored)
+        return Guides(self.codec, self.controller, critic, objective, looking)
 
     @torch.no_grad()
     def actions(self, features: Tensor) -> np.ndarray:
@@ -186,11 +192,13 @@ class AgentPolicy:
         self._last_seen = LastSeen()
         self._noise = None
         self._sampler = None
-        self._planners: list[Planner] = []
+        self.planner = None
+        self._before: Starts | None = None  # the planner's last decision
         if options.plan is not None:
-            self._planners = [
-                Planner(networks.memory, networks.guides, options.plan) for _ in options.seeds
-            ]
+            names = columns_of(networks.vae, networks.task), networks.task
+            self.planner = Planner(
+                networks.memory, networks.guides, options.plan, *names, len(options.seeds)
+            )
         if options.noise is not None and networks.samples and options.controllers is None:
             self._sampler = Sampler(networks, options.noise, options.hold, options.seeds)
         elif options.noise is not None:
@@ -206,24 +214,35 @@ class AgentPolicy:
         self, states: np.ndarray, features: Tensor, actions: Tensor, rows: np.ndarray
     ) -> None:
         self._last_seen.update(states, rows)
-        memory = self._networks.memory
-        z = features[:, : memory.latent_dim]
-        self._state[rows] = memory.advance(self._state[rows], z, actions)
+        now = self._now(features, rows)
+        if self.planner is None:
+            self._state[rows] = self._networks.memory.advance(now.state, now.z, actions)
+        else:
+            self._before = now
+            self._state[rows] = self.planner.remember(now, actions, rows)
+            self.planner.steps += 1
 
     @torch.inference_mode()
-    def act(self, states: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def amend(self, actions: Tensor, rows: np.ndarray) -> None:
+        """These were taken in place of the planner's last ones, or before its first."""
+        assert self.planner is not None
+        if self._before is None:
+            self.planner.follow(actions, rows)
+        else:
+            self._state[rows] = self.planner.remember(self._before, actions, rows)
+
+    @torch.inference_mode()
+    def act(self, states: np.ndarray, rows: np.ndarray, **for_planner: Any) -> np.ndarray:
         seen = self.features(states, rows)
-        actions = self._planned(seen, rows) if self._planners else self._steered(seen, rows)
+        if self.planner is None:
+            actions = self._steered(seen, rows)
+        else:
+            actions = self.planner.decide(self._now(seen, rows), rows, **for_planner)
         self.remember(states, seen, actions, rows)
         return actions.numpy()
 
     def _now(self, seen: Tensor, rows: np.ndarray) -> Starts:
         return Starts(seen[:, : self._networks.memory.latent_dim], self._state[rows])
-
-    def _planned(self, seen: Tensor, rows: np.ndarray) -> Tensor:
-        now = self._now(seen, rows)
-        each = enumerate(rows)
-        return torch.cat([self._planners[row].decide(now.take(slice(n, n + 1))) for n, row in each])
 
     def _steered(self, seen: Tensor, rows: np.ndarray) -> Tensor:
         networks = self._networks

@@ -8,6 +8,7 @@ from worldmodels.api.paths import as_path
 from worldmodels.config.arguments import checked
 from worldmodels.config.loading import ConfigSource
 from worldmodels.pipeline.importing import import_into
+from worldmodels.progress import log
 from worldmodels.runs.folder import require
 from worldmodels.runs.open import (
     Options,
@@ -99,4 +100,6 @@ def export_onnx(
             trained = TrainedRun(folder, latest=latest)
             return export.model_to_onnx(trained, as_path(output) or home / "model.onnx")
         agent = folder.latest_agent() if latest else folder.best_agent()
+        if folder.config.control.has_aims:
+            log.warning("The export has no planner, so it keeps none of [control]'s aims.")
         return export.agent_to_onnx(agent, as_path(output) or home / "agent.onnx")

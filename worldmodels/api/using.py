@@ -11,7 +11,6 @@ from worldmodels.api.paths import Files, as_path, as_paths
 from worldmodels.config.arguments import checked
 from worldmodels.config.loading import ConfigSource
 from worldmodels.config.roles import Affects
-from worldmodels.dreams.planner import Planning
 from worldmodels.errors import WorldModelsError
 from worldmodels.pipeline import running
 from worldmodels.pipeline.reading import as_recording
@@ -24,7 +23,7 @@ from worldmodels.runs.open import (
     run_or_pretrained,
     take_seed,
 )
-from worldmodels.runs.planning import agent_to_plan_with
+from worldmodels.runs.planning import agent_to_plan_with, planning_of
 from worldmodels.runs.replay_options import by_default, with_search
 from worldmodels.runs.starting import Observe
 from worldmodels.runs.trained import TrainedRun
@@ -84,12 +83,13 @@ def evaluate(
         if agent is not None and latest:
             raise WorldModelsError("Choose the latest agent or another one, not both.")
         own: Callable[[], Weights] = folder.latest_agent if latest else folder.best_agent
+        plan = plan or (agent is None and folder.config.control.has_aims)
         if plan and agent is None:
             own = partial(agent_to_plan_with, folder, latest=latest)
         player = own() if agent is None else find_player(agent)
         if not isinstance(player, str):
             player = with_search(folder, player, options)
-        planning = Planning(folder.config.plan) if plan else None
+        planning = planning_of(folder) if plan else None
         return evaluate_stage(
             folder, player, episodes, first_seed, video=as_path(video), render=render, plan=planning
         )

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Collection, Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import InstanceOf, ValidationError
 
@@ -16,6 +16,7 @@ from worldmodels.config.defaults import FOLLOW_MEMORY_KIND
 from worldmodels.config.kinds import FROZEN_KINDS
 from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.schema import Config, UnfitPatches
+from worldmodels.config.section import Section
 from worldmodels.config.unused import RETIRED_PRESETS, moved_keys, refuse_retired, refuse_unread
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
@@ -27,6 +28,7 @@ PATCHES = "vae_training.patch_size"
 MEMORY_KIND = "rnn_training.kind"
 LEARNER = "run.learner"
 ConfigSource = InstanceOf[Config] | Mapping[str, Any] | str | os.PathLike[str]
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 class _UnfitPatchesError(WorldModelsError):
@@ -98,6 +100,16 @@ def restored(values: Mapping[str, Any], stated: Collection[str]) -> Config:
     if unknown := values.keys() - Config.fields().keys():
         raise WorldModelsError(_unknown(min(unknown)))
     return _validate(_overridden({}, {key: values[key] for key in stated}), values)
+
+
+def section_with(name: str, section: SectionT, changes: Mapping[str, Any]) -> SectionT:
+    """With other values for some keys, given as keywords. None leaves a key as it is."""
+    given = {key: value for key, value in changes.items() if value is not None}
+    try:
+        return section.model_validate({**vars(section), **given})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise WorldModelsError(_explain({**first, "loc": (name, *first["loc"])})) from error
 
 
 def kept_by(stored: Config) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Method(NamedTuple):
         return not self.algorithm
 
 
-_WORLD_MODEL = ("vae_training", "rnn_training", "es_training", "finish", "plan", "play")
+_WORLD_MODEL = ("vae_training", "rnn_training", "es_training", "finish", "plan", "control", "play")
 _ROUNDS = ("run.rounds", "run.steps", "run.stop_at")
 _BY_STEPS = ("recording.steps", "recording.side_by_side", "recording.stall_factor")
 _SEARCH = (

@@ -201,5 +201,6 @@ class Finish(Section):
 
 class Plan(Section):
     horizon: Annotated[int, Field(ge=1, le=1000), NUMBER] | None = None
-    candidates: Annotated[int, Field(ge=8, le=100_000), NUMBER] = 128
-    iterations: Size = 2
+    candidates: Annotated[int, Field(ge=8, le=100_000), NUMBER] | None = None
+    iterations: Size | None = None
+    milliseconds: Rate | None = None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
+from worldmodels.config.control_section import Control
 from worldmodels.config.crop import parse_crop
 from worldmodels.config.defaults import derived_defaults
 from worldmodels.config.kinds import FROZEN_KINDS
@@ -160,6 +161,7 @@ class Config(Section):
     es_training: EsTraining = EsTraining()
     finish: Annotated[Finish, Affects.CLOSING] = Finish()
     plan: Annotated[Plan, Affects.SCORE | Affects.CLOSING] = Plan()
+    control: Annotated[Control, Affects.SCORE | Affects.CLOSING] = Control()
     replay: Replay = Replay()
     learning: Learning = Learning()
     c51: C51 = C51()

@@ -1,4 +1,4 @@
-"""The dream: M as the environment. Everything that imagines calls `imagine`."""
+"""The dream: M as the environment. Everything that imagines calls `imagine`, or its step."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels.models.memory import Memory, Mixture, features_of
+from worldmodels.models.memory import Expectation, Memory, Mixture, features_of
 
 Policy = Callable[[int, Tensor], Tensor]  # from the step's number and [B, F] to actions [B, A]
 
@@ -69,19 +69,26 @@ def imagine(
     Disturbances are inputs, so M's prediction of them is not used. They are read from `known`
     `[B, up to T, Z]`, the z after each action, and past its end they keep their last value.
     """
-    z, state = starts
+    now = starts
     latents = []
     expectations = []
     for t in range(noise.normal.shape[1]):
-        action = policy(t, features_of(memory, z, state))
-        state, expected = memory.step(state, z, action)
-        source = known[:, t] if known is not None and t < known.shape[1] else z
-        z = _with_disturbances(memory, noise.next_z(expected.z, t), source)
-        latents.append(z)
+        action = policy(t, features_of(memory, *now))
+        now, expected = dream_step(memory, now, action, noise, t, known)
+        latents.append(now.z)
         expectations.append(expected)
     dreamt = torch.stack(latents, 1)
     rewards, end_logits = expected.along(expectations).outcome(dreamt)
-    return Trajectory(dreamt, rewards, end_logits.sigmoid(), Starts(z, state))
+    return Trajectory(dreamt, rewards, end_logits.sigmoid(), now)
+
+
+def dream_step(
+    memory: Memory, now: Starts, action: Tensor, noise: DreamNoise, t: int, known: Tensor | None
+) -> tuple[Starts, Expectation]:
+    """Step `t` of `imagine`."""
+    state, expected = memory.step(now.state, now.z, action)
+    source = known[:, t] if known is not None and t < known.shape[1] else now.z
+    return Starts(_with_disturbances(memory, noise.next_z(expected.z, t), source), state), expected
 
 
 def imagine_actions(

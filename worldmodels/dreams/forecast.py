@@ -98,7 +98,11 @@ def baseline_of(memory: Memory) -> Memory | None:
 
 def _half_widths(memory: Ensemble, state: Tensor, z: Tensor, actions: Tensor) -> Tensor:
     _, expected = memory.unroll(state, z, actions)
-    _, spreads = expected.z.summary()
+    return calibrated_half_widths(memory, expected.z.summary()[1])
+
+
+def calibrated_half_widths(memory: Ensemble, spreads: Tensor) -> Tensor:
+    """Of the band, from M's one-step deviations along a forecast, `[B, T, Z]`."""
     scale = memory.line.z_scale
     half = memory.calibration.half_widths(spreads / scale) * scale
     half[..., list(memory.disturbances)] = 0

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from worldmodels.dreams.dream import DreamNoise, Starts, imagine
+from worldmodels.dreams.returns import mean_over_depths
 from worldmodels.models.critic import DiscreteCritic
 from worldmodels.models.memory import Memory, features_of
 
@@ -54,15 +55,9 @@ class LookAhead(nn.Module):
 
         noise = DreamNoise(starts.z.new_zeros(len(starts.z), self._settings.depth, 1), None, 0.0)
         future = imagine(memory, policy, starts, noise)
-        total, *later = [*seen, self.critic(features_of(memory, *future.state))]
-        earned = torch.zeros_like(total)
-        reached = torch.ones_like(total)
-        for t, value in enumerate(later):
-            earned = earned + reached * future.reward[:, t]
-            ended = future.ended[:, t] * self._settings.can_end
-            reached = reached * self._settings.discount * (1 - ended)
-            total = total + earned + reached * value
-        return total.view(-1, options) / (self._settings.depth + 1)
+        seen.append(self.critic(features_of(memory, *future.state)))
+        discounts = self._settings.discount * (1 - future.ended * self._settings.can_end)
+        return mean_over_depths(future.reward, discounts, seen).view(-1, options)
 
     def _each_option(self, advantages: Tensor) -> Tensor:
         """The greedy action with one choice set to each option in turn, `[B, options, A]`."""

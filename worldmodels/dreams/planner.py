@@ -1,166 +1,293 @@
-"""Chooses each action by a search in M: the cross-entropy method, over changes to what C would do.
+"""Chooses each action by a search in M, and keeps count of how far M can be trusted.
 
-A plan that changes nothing is C itself, and is always among the candidates. So in M the result is
-never worse than C, and a task that needs feedback at every step still gets it.
+The aim decides the search. All of them see M through an `Outlook`, or through the learner's own
+look-ahead. docs/control.md has the method.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import math
+import time
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels import seeding
+from worldmodels.config.control_section import Control
 from worldmodels.config.model_sections import Plan
-from worldmodels.dreams.dream import DreamNoise, Starts, Trajectory, imagine
-from worldmodels.dreams.returns import Objective, returns
+from worldmodels.dreams.aims import Aims, Column
+from worldmodels.dreams.cross_entropy import CRITIC_DEPTH, Cost, CrossEntropy, Guides
+from worldmodels.dreams.dream import Starts
+from worldmodels.dreams.forecast import constant_inputs, is_calibrated
+from worldmodels.dreams.gauss_newton import GaussNewton
+from worldmodels.dreams.look_ahead import MOST_OPTIONS, LookAhead, Looking
+from worldmodels.dreams.outlook import (
+    ADAPTATION,
+    BAND_DEVIATIONS,
+    Choice,
+    Errors,
+    Outlook,
+    half_widths,
+)
 from worldmodels.errors import WorldModelsError
-from worldmodels.models.actions import ActionCodec
-from worldmodels.models.controller import Controller
-from worldmodels.models.critic import Critic
+from worldmodels.intervals import readable
+from worldmodels.models.critic import DiscreteCritic
+from worldmodels.models.ensemble import Ensemble
+from worldmodels.models.exploration import Categorical
 from worldmodels.models.memory import Memory, features_of
+from worldmodels.progress import log
+from worldmodels.task import Task
 
 HORIZON = 16
-HORIZON_WITH_CRITIC = 6
-ELITE_SHARE = 1 / 12
-CORRELATION = 0.8  # of a candidate's changes from one step to the next
-SCALES = (0.1, 1.2)  # of those changes, in halves of an action's range
-FOLLOW_CHANCES = (0.3, 0.95)  # that a discrete candidate keeps the plan's choice at a step
-CARRY = 0.8  # of the last decision's plan
-# The best of many candidates is often only the critic's largest error. So a step's change to C must
-# promise this much, in deviations of the returns.
-CHANGE_PENALTY = 0.1
-
-# From what is imagined and the actions [B, T, A] that lead to it, to [B] or [B, T].
-Cost = Callable[[Trajectory, Tensor], Tensor]
+CONTROL_HORIZON = 32
+LOOK_AHEAD_DEPTH = 3
+WORSE = 4
 
 
 class Planning(NamedTuple):
     settings: Plan
     cost: Cost | None = None  # in place of the rewards
+    control: Control = Control()
+    rewarded: bool = True  # or else M and C have met no reward
 
 
-@dataclass(frozen=True)
-class Guides:
-    """What a search has to go on, beside M."""
+class Decision(NamedTuple):
+    """What the planner chose, and what it expects of that."""
 
-    codec: ActionCodec
-    controller: Controller | None = None
-    critic: Critic | None = None
-    objective: Objective = field(default_factory=Objective)
+    inputs: dict[str, float]
+    # The limits that no plan could keep, each with how far its band goes past. An infinite `cost`
+    # is there too, with the count of steps.
+    violations: dict[str, float]
+    horizon: int  # the steps that it looked ahead
+    outside: bool | None  # the step is unlike M's data. None if M keeps no record of them
+
+
+class Search(Protocol):
+    horizon: int
+    blank: Tensor  # the plan that an episode begins with
+
+    def choose(self, outlook: Outlook, plans: Tensor) -> Choice: ...
+
+
+class EachOption:
+    """The learner's look-ahead. An option that C finds e times less likely than another must be
+    worth more by the error that M has lately caused in the critic's value."""
+
+    blank = torch.zeros(0)
+
+    def __init__(self, memory: Memory, guides: Guides, depth: int | None) -> None:
+        assert isinstance(guides.critic, DiscreteCritic)
+        looking = guides.looking or Looking(LOOK_AHEAD_DEPTH, guides.objective.discount, 1.0, True)
+        self.horizon = depth or looking.depth
+        self._look_ahead = LookAhead(memory, guides.critic, looking._replace(depth=self.horizon))
+        self._guides = guides
+
+    def choose(self, outlook: Outlook, plans: Tensor) -> Choice:
+        codec = self._guides.codec
+        scores = self._look_ahead.values(outlook.now) / self._look_ahead.critic.scale
+        # An agent that was trained with the look-ahead has a critic of that, and not of C.
+        if self._guides.looking is None:
+            outputs = self._guides.outputs(features_of(outlook.memory, *outlook.now))
+            scores += outlook.errors.value[:, None] * Categorical(codec).log_chances(outputs)
+        best = torch.stack([part.argmax(-1) for part in scores.split(codec.choices, -1)], -1)
+        actions = best + torch.from_numpy(codec.space.bounds[0]).float()
+        return Choice(actions, plans, torch.zeros(len(plans), 1, 0))
 
 
 class Planner:
-    """For one episode. A plan is `[T, N]`: for continuous actions, what is added to C's; for
-    discrete ones, the choice that replaces C's, or NaN."""
+    """For a batch of episodes that begin together. Call `decide`, and then `remember`."""
 
-    def __init__(self, memory: Memory, guides: Guides, planning: Planning) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        guides: Guides,
+        planning: Planning,
+        columns: dict[str, Column],
+        task: Task,
+        episodes: int = 1,
+    ) -> None:
         self._memory = memory
-        # C and the critic are of the rewards, and say nothing about another cost.
-        self._guides = guides if planning.cost is None else Guides(memory.codec)
-        self._settings, self._cost = planning
-        codec = self._guides.codec
-        usual = HORIZON if self._guides.critic is None else HORIZON_WITH_CRITIC
-        self._continuous = codec.space.continuous
-        size = codec.n_outputs if self._continuous else codec.space.dim
-        shape = self._settings.horizon or usual, size
-        self._unchanged = torch.full(shape, 0.0 if self._continuous else torch.nan)
-        self._plan = self._unchanged
-        self._rng = seeding.generator("plan")
+        self._all_guides = guides
+        self._columns = columns
+        self._task = task
+        self._predicted = [x for x in range(memory.latent_dim) if x not in memory.disturbances]
+        self._errors = Errors.at_first(episodes, memory)
+        self._last = torch.full((episodes, memory.codec.space.dim), torch.nan)
+        self._expected = torch.zeros(2, episodes, memory.latent_dim)  # z's mean and deviation
+        self._plans = torch.zeros(episodes, 0)
+        self._said: dict[str, float] = {}
+        self.steps = 0
+        self.decisions: list[Decision] = []  # the latest, of the episodes that were running
+        self.aim(planning)
 
-    @torch.no_grad()
-    def decide(self, now: Starts) -> Tensor:
-        """The action `[1, A]` for one moment."""
-        count = self._settings.candidates
-        starts = now.take(np.zeros(count, int))
-        best = centre = self._plan
-        for iteration in range(self._settings.iterations):
-            plans = self._around(centre, count, 0.6**iteration)
-            plans[:3] = torch.stack([self._unchanged, best, centre])
-            scores, first_actions = self._try(plans, starts)
-            # A tie goes to the earlier candidate, and so to C.
-            order = scores.argsort(descending=True, stable=True)
-            best = plans[order[0]]
-            elite = plans[order[: max(round(ELITE_SHARE * count), 2)]]
-            centre = elite.mean(0) if self._continuous else best
-        self._plan = torch.cat([best[1:] * (CARRY if self._continuous else 1), self._unchanged[:1]])
-        return first_actions[order[:1]]
-
-    def _around(self, plan: Tensor, count: int, reach: float) -> Tensor:
-        """Candidates `[B, T, N]`, from timid ones to bold ones."""
-        rng = self._rng
-        shape = count, *plan.shape
-        if self._continuous:
-            noise = rng.standard_normal(shape, np.float32)
-            for t in range(1, len(plan)):
-                noise[:, t] = (
-                    CORRELATION * noise[:, t - 1] + (1 - CORRELATION**2) ** 0.5 * noise[:, t]
-                )
-            scales = reach * np.geomspace(*SCALES, count, dtype=np.float32)
-            return (plan + torch.from_numpy(noise * scales[:, None, None])).clamp(-2, 2)
-        low, high = (bound.astype(int) for bound in self._guides.codec.space.bounds)
-        choices = rng.integers(low, high, shape, endpoint=True).astype(np.float32)
-        kept = rng.random(shape) < np.linspace(*FOLLOW_CHANCES, count)[:, None, None]
-        for t in range(1, len(plan)):
-            held = rng.random((count, 1)) < CORRELATION - 0.2
-            choices[:, t] = np.where(held, choices[:, t - 1], choices[:, t])
-            kept[:, t] = np.where(held, kept[:, t - 1], kept[:, t])
-        # Only the first action will be taken, so some differ from the plan in that alone.
-        kept[: count // 4] = np.arange(len(plan))[:, None] > 0
-        return plan.where(torch.from_numpy(kept), torch.from_numpy(choices))
-
-    def _try(self, plans: Tensor, starts: Starts) -> tuple[Tensor, Tensor]:
-        """The score `[B]` of each in M's mean prediction, and its first action."""
+    @torch.inference_mode()
+    def aim(self, planning: Planning) -> None:
+        """What it has learned of M's errors is kept, and so is a plan that still fits."""
+        settings, cost, control, rewarded = planning
         memory = self._memory
-        guides = self._guides
-        taken = []
-
-        def policy(t: int, features: Tensor) -> Tensor:
-            taken.append(self._actions(features, plans[:, t]))
-            return taken[-1]
-
-        noise = DreamNoise(torch.zeros(*plans.shape[:2], memory.latent_dim), None, 0.0)
-        future = imagine(memory, policy, starts, noise)
-        if self._cost is not None:
-            return -_total(self._cost(future, torch.stack(taken, 1)), plans), taken[0]
-        if guides.critic is None:
-            return returns(future, guides.objective), taken[0]
-        last = features_of(memory, *future.state)
-        value = guides.critic(last, self._actions(last, self._unchanged[:1]))
-        changes = plans.square() if self._continuous else plans.isfinite().float()
-        penalty = CHANGE_PENALTY * guides.critic.scale * changes.mean(2).sum(1)
-        return returns(future, guides.objective, value) - penalty, taken[0]
-
-    def _actions(self, features: Tensor, changes: Tensor) -> Tensor:
-        codec = self._guides.codec
-        if self._guides.controller is None:
-            outputs = features.new_zeros(len(features), codec.n_outputs)
+        if cost is not None and control.track:
+            raise WorldModelsError("Give set points, a cost or a goal, and not two of them.")
+        if cost is None and not (rewarded or control.has_aims):
+            raise WorldModelsError(
+                "This run has met no reward. Give a cost or a goal, or set points or limits."
+            )
+        aims = Aims(control, self._columns, self._task)
+        self._check(aims)
+        seeks_reward = rewarded and cost is None and not control.track
+        # C and the critic are of the rewards, and say nothing about another aim.
+        guides = self._all_guides if seeks_reward else Guides(memory.codec)
+        usual = HORIZON if guides.critic is None else CRITIC_DEPTH
+        if control.track or aims.output_limits:
+            usual = CONTROL_HORIZON
+        horizon = settings.horizon or usual
+        has_few_options = sum(memory.codec.choices) <= MOST_OPTIONS
+        search: Search
+        if isinstance(guides.critic, DiscreteCritic) and has_few_options and not control.limits:
+            search = EachOption(memory, guides, settings.horizon)
+        elif cost is None and not seeks_reward and memory.codec.space.continuous:
+            search = GaussNewton(memory, aims, horizon, settings.iterations or 2)
         else:
-            outputs = self._guides.controller(features)
-        if self._continuous:
-            return codec.actions(outputs, changes)
-        return torch.where(changes.isnan(), codec.actions(outputs), changes)
+            search = CrossEntropy(guides, aims, cost, settings, horizon)
+        blank = search.blank.expand(len(self._plans), *search.blank.shape)
+        if (blank.shape, blank.dtype) != (self._plans.shape, self._plans.dtype):
+            self._plans = blank.clone()
+        self.aims = aims
+        self._guides = guides
+        self._search = search
+        self._seconds = (settings.milliseconds or math.inf) / 1000
 
+    def _check(self, aims: Aims) -> None:
+        memory = self._memory
+        if aims.output_limits and aims.control.margin and not is_calibrated(memory):
+            if not memory.stochastic:
+                raise WorldModelsError(
+                    "This M has no band to hold a limit against. Set control.margin = 0 to hold "
+                    "it against the mean."
+                )
+            self._say("band", "Limits are held against M's own spread, which nothing has checked.")
+        if aims.control.has_aims:
+            for entry in constant_inputs(memory).actions:
+                name = aims.inputs[entry]
+                self._say(f"constant {name}", f"{name} never varied in the logs, so M ignores it.")
 
-def distance_to(goal: Tensor) -> Cost:
-    """From the z `[1, Z]` of a goal. Later steps count for more."""
-
-    def cost(future: Trajectory, _: Tensor) -> Tensor:
-        return (future.z - goal).norm(dim=-1) * torch.arange(1, future.z.shape[1] + 1)
-
-    return cost
-
-
-def _total(costs: object, plans: Tensor) -> Tensor:
-    shapes = plans.shape[:1], plans.shape[:2]
-    given = torch.as_tensor(costs) if isinstance(costs, Tensor | np.ndarray) else None
-    if given is None or given.shape not in shapes:
-        found = type(costs).__name__ if given is None else list(given.shape)
-        raise WorldModelsError(
-            f"cost must return an array of {list(shapes[0])} or {list(shapes[1])}, not {found}."
+    @torch.inference_mode()
+    def decide(
+        self,
+        now: Starts,
+        rows: np.ndarray,
+        disturbances: Mapping[str, np.ndarray] | None = None,
+        began: float | None = None,
+    ) -> Tensor:
+        """The actions `[E, A]` of the episodes `rows`. `disturbances` are their values after each
+        coming action. The time allowed runs from when the decision `began`."""
+        deadline = (began or time.perf_counter()) + self._seconds
+        aims = self.aims
+        outlook = Outlook(
+            self._memory,
+            now,
+            self._last[rows],
+            self.steps,
+            self._known(now.z, disturbances or {}),
+            self._errors_after(now, rows),
+            aims.outputs if aims.control.track and aims.outputs else self._predicted,
+            self._search.horizon,
+            deadline,
         )
-    if given.isnan().any():
-        raise WorldModelsError("cost returned NaN.")
-    return given.reshape(len(plans), -1).float().sum(1)
+        choice = self._search.choose(outlook, self._plans[rows])
+        actions = choice.actions.float()
+        if aims.control.has_aims:
+            actions = aims.allowed_exactly(choice.actions, outlook.last)
+        self._plans[rows] = choice.plans
+        for kept, new in zip(self._errors, outlook.errors, strict=True):
+            kept[rows] = new
+        self._report(outlook, choice, actions)
+        return actions
+
+    @torch.inference_mode()
+    def remember(self, now: Starts, actions: Tensor, rows: np.ndarray) -> Tensor:
+        """The actions that were really taken. Gives M's next state."""
+        state, expected = self._memory.step(now.state, now.z, actions)
+        self._expected[:, rows] = torch.stack(expected.z.summary())
+        self.follow(actions, rows)
+        return state
+
+    @torch.inference_mode()
+    def follow(self, actions: Tensor, rows: np.ndarray) -> None:
+        """The next actions' moves are measured from these."""
+        self._last[rows] = actions
+
+    def _errors_after(self, now: Starts, rows: np.ndarray) -> Errors:
+        offset, surprise, value = (x[rows] for x in self._errors)
+        if not self.steps:
+            return Errors(offset, surprise, value)
+        memory = self._memory
+        mean, spread = self._expected[:, rows]
+        if self.aims.control.has_aims:
+            # Once the offset is M's whole steady error, a set point is met exactly.
+            missed = now.z - mean - offset
+            missed[:, list(memory.disturbances)] = 0
+            allowed = half_widths(memory, spread[:, None])[:, 0] / BAND_DEVIATIONS
+            offset = offset + ADAPTATION * missed
+            surprise = surprise.lerp((missed / allowed.clamp(min=1e-6)).square(), ADAPTATION)
+        if (critic := self._guides.critic) is not None:
+            both = features_of(memory, torch.cat([now.z, mean]), torch.cat([now.state] * 2))
+            real, predicted = self._guides.value(both).chunk(2)
+            error = (real - predicted).abs() / critic.scale
+            value = value.lerp(error, max(1 / self.steps, ADAPTATION))
+        return Errors(offset, surprise, value)
+
+    def _known(self, z: Tensor, given: Mapping[str, np.ndarray]) -> Tensor | None:
+        """z after each action `[E, T, Z]`, of which only the disturbances are read."""
+        aims = self.aims
+        steps = self._search.horizon
+        schedules = aims.control.forecast.items()
+        future = {name: aims.scheduled(x, self.steps + 1, steps) for name, x in schedules}
+        if not (future := future | dict(given)):
+            return None
+        if isinstance(self._search, EachOption):
+            raise WorldModelsError("The look-ahead takes no forecast, unless there are limits.")
+        known = z[:, None].repeat(1, steps, 1)
+        for name, values in future.items():
+            column = aims.column(name, "disturbance")
+            held = values[np.minimum(np.arange(steps), len(values) - 1)]
+            known[..., column.entry] = column.scaled(held)
+        return known
+
+    def _report(self, outlook: Outlook, choice: Choice, actions: Tensor) -> None:
+        memory = self._memory
+        aims = self.aims
+        outside: list[bool | None] = [None] * len(actions)
+        if isinstance(memory, Ensemble) and is_calibrated(memory):
+            novelty = memory.calibration.novelty(memory.line.columns(outlook.now.z, actions))
+            outside = (novelty > 1).tolist()
+        self.decisions = []
+        for row, action in enumerate(actions):
+            violations = aims.violations(choice.excess[row], action) if aims.control.limits else {}
+            for name, amount in violations.items():
+                self._say(
+                    f"limit {name}",
+                    f"No plan is sure to keep {name} within its limit: it may pass it by "
+                    f"{readable(amount)}. The agent takes the action that comes closest.",
+                    amount,
+                )
+            if choice.infinite is not None and choice.infinite[row]:
+                violations["cost"] = float(choice.infinite[row])
+                self._say("cost", "Every plan's cost is infinite. The agent makes that briefest.")
+            inputs = dict(zip(aims.inputs, action.tolist(), strict=True))
+            self.decisions.append(Decision(inputs, violations, outlook.horizon, outside[row]))
+        if any(outside) and aims.control.has_aims:
+            self._say("outside", "This step is unlike M's data, so its forecast is a guess.")
+        if outlook.last.isnan().any() and np.isfinite(aims.rate).any():
+            self._say("rate", "No rate limits the first action. Give act() the inputs `applied`.")
+        if outlook.horizon < self._search.horizon:
+            cause = "M's held-out error" if outlook.distrusted else "plan.milliseconds"
+            steps = f"{outlook.horizon} steps ahead, not {self._search.horizon}"
+            self._say(cause, f"{cause} lets the planner look only {steps}.")
+        if time.perf_counter() > outlook.deadline:
+            self._say("late", "A decision took longer than plan.milliseconds.")
+
+    def _say(self, subject: str, warning: str, size: float = 1.0) -> None:
+        """Once in an episode, and again if it becomes much worse."""
+        if size > WORSE * self._said.get(subject, 0.0):
+            self._said[subject] = size
+            log.warning(warning)

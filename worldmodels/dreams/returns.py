@@ -1,5 +1,6 @@
 """What an imagined trajectory is worth."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,15 @@ class Objective:
     tail: int = 0  # steps past the horizon for which the last reward is taken to go on
     discount: float = 1.0
 
+    def counted(self, rewards: Tensor) -> Tensor:
+        """`[B, T]` within their range, and with each window's mean brought down to the cap."""
+        if self.reward_range is not None:
+            rewards = rewards.clamp(*self.reward_range)
+        if self.cap is None:
+            return rewards
+        windows = rewards.split(self.cap_window, 1)
+        return torch.cat([x - (x.mean(1, keepdim=True) - self.cap).relu() for x in windows], 1)
+
 
 def returns(trajectory: Trajectory, objective: Objective, value: Tensor | float = 0.0) -> Tensor:
     """sum_t r_t prod_{s<t} discount (1 - ended_s), `[B]`, with the last state's `value` as one
@@ -34,6 +44,19 @@ def returns(trajectory: Trajectory, objective: Objective, value: Tensor | float 
     windows = rewards.split(objective.cap_window, 1)
     capped = [part.sum(1).clamp(max=objective.cap * part.shape[1]) for part in windows]
     return torch.stack(capped).sum(0) + beyond
+
+
+def mean_over_depths(rewards: Tensor, discounts: Tensor, values: Sequence[Tensor]) -> Tensor:
+    """The mean of the returns over 0 to T steps `[B, T]`, each ending on one of the T + 1 `values`
+    `[B]`. Their errors partly cancel, and the mean cannot stray far from the first value."""
+    total, *later = values
+    earned = torch.zeros_like(total)
+    reached = torch.ones_like(total)
+    for t, value in enumerate(later):
+        earned = earned + reached * rewards[:, t]
+        reached = reached * discounts[:, t]
+        total = total + earned + reached * value
+    return total / len(values)
 
 
 def lambda_returns(

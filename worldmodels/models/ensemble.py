@@ -144,13 +144,17 @@ class Ensemble(Memory):
 
     def step(self, state: Tensor, z: Tensor, action: Tensor) -> tuple[Tensor, Expectation]:
         state, windows, whitened, in_use, top = self._advanced(state, z, action)
+        correction, deviation = self.mean_and_deviation(top, in_use @ self.line.spreads)
+        change = self.line.change(windows, in_use) + correction
+        mixture = self.line.following(z, change, deviation)
+        return state, _Pending(mixture, whitened, self._standardised(z), self)
+
+    def mean_and_deviation(self, top: Tensor, of_line: Tensor) -> tuple[Tensor, Tensor]:
+        """The networks' correction to the line, and a step's deviation: standardised `[B, Z]`."""
         corrections = self.dynamics.output(top) * self.gain
         correction = corrections.mean(0)
-        own = self.spreads(top, in_use @ self.line.spreads).square()
-        variance = (own + (corrections - correction).square()).mean(0)
-        change = self.line.change(windows, in_use) + correction
-        mixture = self.line.following(z, change, variance.sqrt())
-        return state, _Pending(mixture, whitened, self._standardised(z), self)
+        own = self.spreads(top, of_line).square()
+        return correction, (own + (corrections - correction).square()).mean(0).sqrt()
 
     def run(self, runs: Runs) -> tuple[Tensor, list[Tensor]]:
         """`Line.run` with the networks, and their last hidden layer at each step."""

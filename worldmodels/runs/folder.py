@@ -36,7 +36,7 @@ AGENT_FILE = "agent.safetensors"
 LATEST_FILE = "latest.safetensors"
 NO_CONTROLLER = (
     "Its recording has no rewards to learn from. `wm predict` and load_model use V and M, and "
-    "load_agent(..., plan=True) acts in them with a goal or a cost."
+    "load_agent acts in them with set points to track, or with plan=True and a goal or a cost."
 )
 
 

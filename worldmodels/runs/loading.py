@@ -1,6 +1,6 @@
 """What a run has learned, for a user's own code."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ import torch
 from worldmodels.agents.agent import Agent
 from worldmodels.agents.networks import AgentNetworks
 from worldmodels.config.arguments import checked
+from worldmodels.config.loading import section_with
 from worldmodels.config.model_sections import Plan
 from worldmodels.config.trust import naming
 from worldmodels.dreams.model import WorldModel
 from worldmodels.dreams.planner import Planning
 from worldmodels.errors import WorldModelsError
 from worldmodels.runs.lookup import find_agent, find_run
-from worldmodels.runs.planning import agent_to_plan_with
+from worldmodels.runs.planning import agent_to_plan_with, planning_of
 from worldmodels.runs.trained import TrainedRun
 from worldmodels.store.recording import PathLike
 
@@ -29,25 +30,39 @@ def load_agent(
     plan: bool = False,
     cost: Callable[..., Any] | None = None,
     goal: Any = None,
+    track: Mapping[str, Any] | None = None,
+    limits: Mapping[str, Any] | None = None,
+    forecast: Mapping[str, Any] | None = None,
+    weights: Mapping[str, Any] | None = None,
+    smoothing: float | None = None,
+    margin: float | None = None,
+    horizon: int | None = None,
+    milliseconds: float | None = None,
 ) -> Agent:
     """A run folder's best agent, or a pretrained one, with `reset()` and `act(observation)`.
 
     `trust` names the "module:Class" kinds that its file may import. With `plan`, it searches in M
     at each decision: for reward, for the least `cost(future, actions)`, or to reach the
-    observation `goal`.
+    observation `goal`. It also does so to `track` set points and to keep `limits`. Those and the
+    later keywords replace the keys of the run's [control] and [plan].
     """
     aims = [aim for aim in (cost, goal) if aim is not None]
     if len(aims) > 1 or (aims and not plan):
         raise WorldModelsError("Give a cost or a goal, not both, and with plan=True.")
+    of_control = {"track": track, "limits": limits, "forecast": forecast, "weights": weights}
+    tuning = {"smoothing": smoothing, "margin": margin}
+    of_plan = {"horizon": horizon, "milliseconds": milliseconds}
     with _loading(trust):
-        if not plan:
-            return Agent(find_agent(run_dir))
-        if Path(run_dir).expanduser().is_file():
-            return Agent(find_agent(run_dir), Planning(Plan(), cost), goal)
-        run = find_run(run_dir)
-        if not (aims or run.best.exists() or run.has_signal()):
-            raise WorldModelsError(f"{run.path} has met no reward. Give a cost or a goal.")
-        return Agent(agent_to_plan_with(run), Planning(run.config.plan, cost), goal)
+        run = None if Path(run_dir).expanduser().is_file() else find_run(run_dir)
+        usual = Planning(Plan()) if run is None else planning_of(run)
+        control = section_with("control", usual.control, of_control | tuning)
+        settings = section_with("plan", usual.settings, of_plan)
+        if not (plan or control.has_aims):
+            if settings != usual.settings or forecast or (smoothing, margin) != (None, None):
+                raise WorldModelsError("Those keywords need set points, limits or plan=True.")
+            return Agent(find_agent(run_dir) if run is None else run.best_agent())
+        agent = find_agent(run_dir) if run is None else agent_to_plan_with(run)
+        return Agent(agent, Planning(settings, cost, control, usual.rewarded), goal)
 
 
 @checked

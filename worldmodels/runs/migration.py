@@ -18,7 +18,7 @@ from worldmodels.store.metrics import column, read_rows
 from worldmodels.store.recording import Recording
 
 # Its other defaults are those of the preset `paper`. Its config file left out what equalled them.
-_AC_DEFAULTS: dict[str, Any] = {
+_DEFAULTS: dict[str, Any] = {
     "ac_training.dreams": 128,
     "ac_training.horizon": 4,
     "ac_training.recency": 2.0,
@@ -29,6 +29,8 @@ _AC_DEFAULTS: dict[str, Any] = {
     "ac_training.critic_layers": [128, 128],
     "ac_training.critic_learning_rate": 3e-3,
     "ac_training.caution": 1.0,
+    "plan.candidates": 128,
+    "plan.iterations": 2,
 }
 
 
@@ -81,7 +83,7 @@ def _upgraded(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _config(stored: dict[str, Any]) -> Config:
     stored = _upgraded(stored)
-    paper = load_config("paper").flat() | _AC_DEFAULTS
+    paper = load_config("paper").flat() | _DEFAULTS
     # An empty kind went by the other keys, as one that is left out does now.
     implied: dict[str, Any] = {"vae_training.kind": "", "es_training.kind": ""}
     values = paper | implied | {key: value for key, value in stored.items() if value != ""}

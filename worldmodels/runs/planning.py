@@ -1,9 +1,15 @@
 """What a planner is given of a run, which may have no controller."""
 
+from worldmodels.dreams.planner import Planning
 from worldmodels.models import checkpoints, kinds
 from worldmodels.runs.folder import RunFolder
 from worldmodels.runs.trained import TrainedRun
 from worldmodels.weights import Weights
+
+
+def planning_of(run: RunFolder) -> Planning:
+    rewarded = run.best.exists() or run.has_signal()
+    return Planning(run.config.plan, None, run.config.control, rewarded)
 
 
 def agent_to_plan_with(run: RunFolder, *, latest: bool = False) -> Weights:
