@@ -70,3 +70,25 @@ class Layered(Controller):
 
     def forward(self, features):
         return self.layers(features)
+
+
+class PartlyFrozen(Normed):
+    """Its first batch norm is frozen with its layer, the second by eval mode, and the third not."""
+
+    def __init__(self, state_shape, latent_dim):
+        torch.manual_seed(0)
+        super().__init__(state_shape, latent_dim)
+        backbone = nn.Sequential(nn.Linear(math.prod(state_shape), 16), nn.BatchNorm1d(16))
+        self.encoder = nn.Sequential(
+            nn.Flatten(),
+            backbone.requires_grad_(False),
+            nn.BatchNorm1d(16, affine=False).eval(),
+            nn.BatchNorm1d(16, affine=False),
+            nn.Linear(16, 2 * latent_dim),
+        )
+
+
+class WhollyFrozen(PartlyFrozen):
+    def __init__(self, state_shape, latent_dim):
+        super().__init__(state_shape, latent_dim)
+        self.requires_grad_(False)

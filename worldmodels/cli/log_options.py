@@ -1,5 +1,6 @@
 """The options that say how to read logs."""
 
+import json
 import re
 
 import click
@@ -49,6 +50,20 @@ _IMPORT_OPTIONS = [
     ),
     click.option("--pixel-range", nargs=2, type=float, metavar="BLACK WHITE"),
 ]
+
+
+ENCODER = click.option(
+    "--encoder",
+    metavar="NAME_OR_FOLDER",
+    help="See images through a pretrained DINOv2, such as facebook/dinov2-small.",
+)
+
+
+def encoder_assignments(encoder: str | None) -> tuple[str, ...]:
+    """The settings that `--encoder` stands for."""
+    if encoder is None:
+        return ()
+    return "vae_training.kind=pretrained", f"vae_training.kind_kwargs.model={json.dumps(encoder)}"
 
 
 def import_options(command: Command) -> Command:

@@ -13,7 +13,7 @@ from worldmodels.cli.group import (
     common,
     wm,
 )
-from worldmodels.cli.log_options import import_options
+from worldmodels.cli.log_options import ENCODER, encoder_assignments, import_options
 from worldmodels.config.methods import METHODS
 
 
@@ -35,10 +35,11 @@ def parse_seeds(_: click.Context, __: click.Parameter, text: str | None) -> list
 @OBSERVE
 @click.option("--seeds", metavar="0-4", callback=parse_seeds, help="A run folder for each seed.")
 @click.option("--from", "from_run", metavar="RUN_DIR", help="Fine-tune that run's V and M on LOGS.")
+@ENCODER
 @import_options
 @INGEST
 @common
-def run(subject: str | None, **options: Any) -> None:
+def run(subject: str | None, encoder: str | None, **options: Any) -> None:
     """Run every stage for every round, then evaluate.
 
     An ENV_ID, a recording or logs get the general method, which needs no config.
@@ -48,6 +49,7 @@ def run(subject: str | None, **options: Any) -> None:
     if subject is not None and options["config"] is not None:
         raise click.UsageError("Give an ENV_ID or logs, or -c, not both. --set changes a setting.")
     options["config"] = subject or options["config"]
+    options["assignments"] += encoder_assignments(encoder)
     whole = call("run", **options)
     for result in whole.get("runs", [whole]):
         if "seed" in result:

@@ -4,7 +4,7 @@ never on an environment's name."""
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from worldmodels.config.kinds import implied_kind
+from worldmodels.config.kinds import PROJECTED_KINDS, implied_kind
 
 if TYPE_CHECKING:
     from worldmodels.config.schema import Config
@@ -118,7 +118,11 @@ def _is_ensemble(config: "Config", vision: str, kept: Mapping[str, Any]) -> bool
     is_named = "kind" in settings.model_fields_set or "rnn_training.kind" in kept
     if is_named and settings.kind:
         return settings.is_ensemble
-    return vision == "numbers" and settings.carry_on and not config.general.game_name
+    return (
+        vision in ("numbers", *PROJECTED_KINDS)
+        and settings.carry_on
+        and not config.general.game_name
+    )
 
 
 def _for_logs(config: "Config") -> Values:
@@ -141,6 +145,8 @@ def _for_vision(kind: str, state_shape: tuple[int, ...]) -> Values:
         values |= {"epochs": 0, "steps_per_epoch": None}
     elif kind == "features":
         values |= {"epochs": [1, 0], "steps_per_epoch": 20, "channels": 32, "learning_rate": 5e-4}
+    elif kind in PROJECTED_KINDS:
+        values |= {"steps_per_epoch": 250, "learning_rate": 3e-3}
     return {f"vae_training.{key}": value for key, value in values.items()}
 
 

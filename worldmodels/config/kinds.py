@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 # Kinds of V that stored runs have, and that nothing trains.
 FROZEN_KINDS = ("sprites", "scene")
+# Kinds of V whose encoder is fitted once, in closed form. Only their decoder trains.
+PROJECTED_KINDS = ("colours", "pretrained")
 
 
 def implied_kind(part: Literal["vae", "memory", "controller"], sizes: Mapping[str, Any]) -> str:

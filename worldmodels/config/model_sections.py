@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from worldmodels.config.kinds import FROZEN_KINDS
+from worldmodels.config.kinds import FROZEN_KINDS, PROJECTED_KINDS
 from worldmodels.config.roles import INCIDENTAL, Affects, Ignored, Shapes
 from worldmodels.config.section import (
     LISTED,
@@ -42,10 +42,13 @@ _TRAINED = Ignored('vae_training.kind is "numbers"', lambda c: c.vae_training.ki
 _FROZEN = Ignored(
     "this kind of V is no longer trained", lambda c: c.vae_training.kind in FROZEN_KINDS
 )
-_NO_VAE = Ignored('vae_training.kind is "features"', lambda c: c.learns_features)
+_NO_VAE = Ignored(
+    'vae_training.kind is "features", "colours" or "pretrained"',
+    lambda c: c.vae_training.kind in ("features", *PROJECTED_KINDS),
+)
 _NO_KL = Ignored(
-    'vae_training.kind is "features", and no view is read as planes or categories',
-    lambda c: c.learns_features and not {"planes", "categories"} & {*c.general.read.values()},
+    f"{_NO_VAE.reason}, and no view is read as planes or categories",
+    lambda c: _NO_VAE.when(c) and not {"planes", "categories"} & {*c.general.read.values()},
 )
 _APART = Ignored('train-ac trains M where V is "features"', lambda c: c.learns_features)
 HeldOutShare = Annotated[float, Field(gt=0, le=0.5), NUMBER, Affects.SPLIT]

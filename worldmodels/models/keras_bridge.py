@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from worldmodels.config.kinds import PROJECTED_KINDS
 from worldmodels.episode import digest
 from worldmodels.errors import WorldModelsError, missing_extra
 from worldmodels.models import checkpoints
@@ -24,7 +25,7 @@ def keras_models(vae: Weights) -> dict[str, Any]:
     """The encoder and the decoder, by those names."""
     if ":" in (kind := vae.meta["model"].get("kind", "")):
         raise WorldModelsError(f"Only the built-in kinds of V can go to Keras, not {kind}.")
-    if kind in ("features", "sprites", "scene"):
+    if kind in ("features", "sprites", "scene", *PROJECTED_KINDS):
         raise WorldModelsError(
             f"A V of the kind {kind!r} cannot go to Keras. Use `wm export --onnx`, or train one "
             'with vae_training.kind = "conv".'

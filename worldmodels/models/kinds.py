@@ -22,6 +22,7 @@ from worldmodels.models.memory import Memory
 from worldmodels.models.motion_lstm import MotionLstm
 from worldmodels.models.multi_view import MultiView
 from worldmodels.models.patches import PatchVae
+from worldmodels.models.projected import Colours, Pretrained
 from worldmodels.models.scene import SceneVae
 from worldmodels.models.sprites import SpriteVision
 from worldmodels.models.vae import ConvVae, DenseVae, Numbers, PlanesVae
@@ -40,6 +41,8 @@ KINDS: dict[type, dict[str, Any]] = {
         "conv": ConvVae,
         "patches": PatchVae,
         "keypoints": KeypointVae,
+        "colours": Colours,
+        "pretrained": Pretrained,
         "sprites": SpriteVision,
         "scene": SceneVae,
     },
@@ -52,7 +55,7 @@ KINDS: dict[type, dict[str, Any]] = {
     Controller: {"linear": LinearController, "mlp": MlpController},
 }
 # These store every tensor, and refuse wrong sizes as they are built.
-_PLAIN = ("dense", "conv", "patches", "keypoints", "mdn_lstm", "linear", "mlp")
+_PLAIN = ("dense", "conv", "patches", "keypoints", "colours", "mdn_lstm", "linear", "mlp")
 
 
 class _Unfit(WorldModelsError, ValueError):
@@ -101,7 +104,12 @@ def stores_every_tensor(sizes: Sizes) -> bool:
 
 
 def _is_plain(sizes: Sizes) -> bool:
-    return sizes["kind"] in _PLAIN and not sizes.get("kind_kwargs")
+    return sizes["kind"] in (*_PLAIN, "pretrained") and not _own_arguments(sizes)
+
+
+def _own_arguments(sizes: Sizes) -> dict[str, Any]:
+    """Those of "pretrained" only say which weights to fetch. It is built from `architecture`."""
+    return {} if sizes["kind"] == "pretrained" else sizes.get("kind_kwargs", {})
 
 
 def find(interface: type[Network], name: str) -> type[Network]:
@@ -126,9 +134,11 @@ def _new(interface: type[Network], sizes: Sizes) -> Network:
     name = sizes["kind"]
     kind = find(interface, name)
     asked = inspect.signature(kind).parameters
-    arguments = {key: sizes[key] for key in sizes if key in asked} | sizes.get("kind_kwargs", {})
+    arguments = {key: sizes[key] for key in sizes if key in asked} | _own_arguments(sizes)
     with _blaming(name):
         model = kind(**arguments)
+        if isinstance(model, Vision):
+            model.note_frozen_parts()
         if not _is_plain(sizes):
             conformance.check(model, sizes)
     return model

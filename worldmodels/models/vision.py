@@ -1,7 +1,7 @@
 """V: from one state to a latent vector z, and back."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ class Vision(nn.Module):
     decoder: nn.Module  # from z to normalised states
     offset: Tensor
     scale: Tensor
+    _frozen: tuple[str, ...] = ()  # the names of modules
 
     def __init__(self, state_shape: Sequence[int], latent_dim: int) -> None:
         super().__init__()
@@ -35,6 +36,23 @@ class Vision(nn.Module):
         size = () if self.pixels else self.state_shape
         self.register_buffer("offset", torch.full(size, 127.5 if self.pixels else 0.0))
         self.register_buffer("scale", torch.full(size, 255.0 if self.pixels else 1.0))
+
+    def note_frozen_parts(self) -> None:
+        """Once it is built: the modules that were left in eval mode, or have no weight to train."""
+
+        def is_frozen(module: nn.Module) -> bool:
+            trains = [weight.requires_grad for weight in module.parameters()]
+            return not module.training or (bool(trains) and not any(trains))
+
+        self._frozen = tuple(name for name, x in self.named_modules() if name and is_frozen(x))
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen parts stay in eval mode. Their batch norms would otherwise follow the data, and
+        their dropout would give the rest other features in training than in use."""
+        super().train(mode)
+        for name in self._frozen:
+            self.get_submodule(name).eval()
+        return self
 
     def standardise(self, vectors: Tensor) -> None:
         """Measure each number of a vector from its mean, in its deviations."""

@@ -99,6 +99,8 @@ def _encoder(vae: Weights, device: torch.device) -> Encoder:
 
 def encode_episodes(vae: Weights, device: torch.device, episodes: list[Episode]) -> list[Episode]:
     """What `convert` would store for them."""
+    if not episodes:
+        return []
     encode = _encoder(vae, device)
     encoded = []
     for episode in episodes:

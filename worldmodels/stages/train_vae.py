@@ -4,18 +4,19 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from worldmodels import seeding
-from worldmodels.config.kinds import FROZEN_KINDS
+from worldmodels.config.kinds import FROZEN_KINDS, PROJECTED_KINDS
 from worldmodels.config.model_sections import VaeTraining
 from worldmodels.config.schema import at_round
 from worldmodels.errors import WorldModelsError
 from worldmodels.intervals import readable
-from worldmodels.models import checkpoints, kinds
+from worldmodels.models import checkpoints, descent, kinds
 from worldmodels.models.rounding_noise import without_noise
 from worldmodels.models.train_state import Optimiser
 from worldmodels.models.vae import Numbers, in_precision_of
@@ -23,6 +24,7 @@ from worldmodels.models.vision import Vision
 from worldmodels.plots.reconstructions import Reconstructions
 from worldmodels.progress import log
 from worldmodels.runs.folder import RunFolder, require
+from worldmodels.runs.history import action_space_of
 from worldmodels.store import weights
 from worldmodels.store.batches import HDF5DataGenerator
 from worldmodels.store.pairing import check_shape
@@ -32,6 +34,7 @@ from worldmodels.store.sample import ordinary_states
 from worldmodels.store.split import require_held_out, split_episodes
 from worldmodels.store.writer import settle
 from worldmodels.training.files import TrainingFiles
+from worldmodels.training.frozen_encoder import FrozenEncoder, architecture_for
 from worldmodels.training.spec import (
     AVERAGING,
     VALIDATION_BATCHES,
@@ -45,6 +48,8 @@ from worldmodels.workers.threads import torch_threads
 # A latent dimension is in use if its mean varies by this much from frame to frame.
 ACTIVE_VARIANCE = 0.01
 READ_AHEAD = 2  # groups of batches
+# Held-out batches, for a decoder alone. Its encoder is slow, and is not what they judge.
+DECODER_BATCHES = 4
 MEASURED_BYTES = 1 << 26  # of views, for their means and deviations
 
 
@@ -70,7 +75,8 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         settle(path)
     with ExitStack() as stack:
         files = stack.enter_context(open_all(recordings, latent=False))
-        require_held_out(split_episodes(files, settings.validation_fraction), files, "train-vae")
+        sides = split_episodes(files, settings.validation_fraction)
+        require_held_out(sides, files, "train-vae")
         remedy = f" To use this file, set general.state_shape = {list(files[0].input_shape)}."
         sizes = {"state_shape": list(files[0].input_shape)} | settings.sizes()
         if readings := files[0].header.readings:
@@ -84,6 +90,19 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             file.check_finite(run.sound_episodes if own else 0)
             if own:
                 run.sound_episodes = len(file)
+        seed = seeding.derive(run.seed, "vae", run.round)
+        has_images = len(files[0].input_shape) == 3 or any(x.read_as == "image" for x in readings)
+        frozen = None
+        if settings.kind in PROJECTED_KINDS:
+            if not has_images:
+                raise WorldModelsError(
+                    f"A V of the kind {settings.kind!r} needs images, and {files[0].path} has none."
+                )
+            frozen = FrozenEncoder(files, sides.train, action_space_of(run, files), seed)
+        if settings.kind == "pretrained":
+            stored_sizes = {} if saved is None else saved.meta["model"]
+            known = stored_sizes.get("architecture")
+            sizes["architecture"] = known or architecture_for(settings.kind_kwargs)
         train, held_out = (
             stack.enter_context(
                 _ExactStates(
@@ -91,7 +110,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
                     settings.batch_size,
                     split=split,
                     validation_fraction=settings.validation_fraction,
-                    seed=seeding.derive(run.seed, "vae", run.round),
+                    seed=seed,
                 )
             )
             for split in ("train", "validation")
@@ -109,7 +128,8 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
                 sample = np.concatenate(list(train.epoch(-1, min(room, 256))))
                 finest_range = files[0].header.env.get("finest_range")
                 model.standardise(torch.from_numpy(without_noise(sample, readings, finest_range)))
-            has_images = model.pixels or any(view.read_as == "image" for view in readings)
+            if untrained and frozen is not None:
+                frozen.fit(model, settings.kind_kwargs)
             if (
                 untrained
                 and has_images
@@ -117,8 +137,7 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             ):
                 model.initialise_from_data(torch.from_numpy(ordinary_states(files)))
 
-        if exact:
-            model = kinds.new_vae(sizes)
+        if (model := _with_nothing_to_train(sizes, exact, seed)) is not None:
             prepare(model, True)
             meta = {"model": sizes, "round": run.round, "config": settings.model_dump(mode="json")}
             weights.save(run.vae, saved or Weights("vae", checkpoints.arrays_of(model), meta))
@@ -131,6 +150,10 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         def batches(
             model: Vision, epoch: int, rng: np.random.Generator
         ) -> Generator[tuple[Tensor, Tensor], None, None]:
+            if frozen is not None:
+                for states in frozen.batches(model, settings.batch_size, steps, rng):
+                    yield _with_noise(model, states, rng)
+                return
             with prefetched(train.epoch(epoch, steps), READ_AHEAD) as ready:
                 for states in ready:
                     yield _with_noise(model, states, rng)
@@ -187,6 +210,15 @@ def _why_not_trained(run: RunFolder, saved: Weights | None) -> str | None:
     return None
 
 
+def _with_nothing_to_train(sizes: dict[str, Any], exact: bool, seed: int) -> Vision | None:
+    """A new V, if z is the states themselves, or if a user's class is frozen throughout."""
+    if not exact and ":" not in sizes["kind"]:
+        return None
+    with descent.seeded(seed):
+        model = kinds.new_vae(sizes)
+    return model if exact or not any(x.requires_grad for x in model.parameters()) else None
+
+
 def _logged_numbers(files: Sequence[Recording]) -> np.ndarray:
     """Rows from all over the files, in float64."""
     size = 8 * sum(file.transitions * file.input_shape[0] for file in files)
@@ -218,7 +250,8 @@ def _validate(
 ) -> dict[str, float]:
     rng = seeding.generator("validate")
     losses, means = [], []
-    for states in islice(held_out.epoch(0), VALIDATION_BATCHES):
+    count = DECODER_BATCHES if settings.kind in PROJECTED_KINDS else VALIDATION_BATCHES
+    for states in islice(held_out.epoch(0), count):
         batch = _with_noise(model, states, rng)
         losses.append(torch.stack(_losses(model, batch, settings)))
         means.append(model.encode(batch[0])[0])
