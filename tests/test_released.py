@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import worldmodels
 from tests.surface import surface
@@ -13,6 +15,7 @@ from tests.toy import FIXTURES, QUICK
 from worldmodels import WorldModelsError
 from worldmodels.config.loading import flattened
 from worldmodels.config.unused import RETIRED
+from worldmodels.models import checkpoints
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store import weights
 
@@ -105,6 +108,21 @@ def test_an_agent_that_a_release_shipped_takes_the_same_actions_on_fixed_frames(
         actions.append([agent.act(observation) for _ in range(expected.shape[1])])
     assert len(np.unique(expected)) > 1
     np.testing.assert_allclose(actions, expected, atol=1e-3)
+
+
+def test_features_that_read_every_cell_act_as_they_did_and_can_be_stored_again():
+    with np.load(FIXTURES / "released-agents" / "features_actions.npz") as file:
+        fixed = dict(file)
+    path = FIXTURES / "released-agents" / "features.safetensors"
+    agent = worldmodels.load_agent(path)
+    seen = [(agent.features(frame), agent.act(frame)) for frame in fixed["frames"]]
+    features, actions = zip(*seen, strict=True)
+    np.testing.assert_allclose(features, fixed["features"], atol=1e-4)
+    np.testing.assert_allclose(actions, fixed["actions"], atol=1e-4)
+    stored = checkpoints.unbundle(weights.load(path, "agent"))[0]
+    again = replace(stored, arrays=checkpoints.arrays_of(checkpoints.vae_from(stored)))
+    frames = torch.from_numpy(fixed["frames"])
+    torch.testing.assert_close(*(checkpoints.vae_from(x).encode(frames) for x in (stored, again)))
 
 
 @pytest.mark.parametrize(

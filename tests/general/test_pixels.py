@@ -15,6 +15,7 @@ from worldmodels.agents.validation import Scores, Validator
 from worldmodels.episode import Episode
 from worldmodels.models import kinds
 from worldmodels.models.critic import new_critic
+from worldmodels.models.features import CONTRAST, Features
 from worldmodels.models.memory import features_of, observe
 from worldmodels.replay.history import SEGMENT, History
 from worldmodels.runs.lookup import find_agent
@@ -66,6 +67,24 @@ def test_the_repeat_is_chosen_by_how_the_picture_moves(what, fps, given, kind, r
     overrides = {"general.env_kwargs": {"what": what, "fps": fps}} | given
     config = config_for_env(f"{__name__}:Moves", overrides, None)
     assert (config.vae_training.kind, config.general.action_repeat) == (kind, repeat)
+
+
+def test_features_begin_with_a_convolution_and_find_where_a_thing_is():
+    torch.manual_seed(0)
+    vision = Features((24, 40, 3), 8, 4)
+    vision.typical.uniform_(0, 255)
+    frames, previous = torch.randint(256, (2, 5, 24, 40, 3), dtype=torch.uint8)
+    both = torch.cat([frames - vision.typical, previous.float() - frames], -1).permute(0, 3, 1, 2)
+    # The stored rows are a patch of the frame above one of its change, with 4 pixels in each.
+    kernel = vision.patches.weight.view(4, 4, 3, 2, 4).permute(0, 3, 2, 4, 1).flatten(1, 2)
+    expected = torch.conv2d(both / CONTRAST, kernel, stride=4).relu().flatten(2).mT
+    found = vision._first_layer(frames, previous, (0, 0))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+    cells = torch.zeros(1, 6, 10, 4)
+    cells[0, 5, 3, 0] = cells[0, 0, [6, 9], 1] = 50
+    rows, columns, _ = vision._centres(cells.flatten(1, 2)).view(3, 4).numpy() / 3
+    np.testing.assert_allclose([rows, columns], [[1, -1, 0, 0], [-1 / 3, 2 / 3, 0, 0]], atol=1e-3)
 
 
 def motion_lstm():

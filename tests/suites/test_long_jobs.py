@@ -43,6 +43,19 @@ def test_results_come_as_they_end_and_a_dead_workers_job_runs_again(tmp_path):
     assert ended == ["fuse", "quick", "slow"]
 
 
+def test_this_process_works_while_a_worker_does(tmp_path):
+    """Each waits for the other, so one after the other they would never end."""
+
+    def meet(own, other):
+        (tmp_path / own).touch()
+        wait_for((tmp_path / other).exists)
+        return os.getpid()
+
+    with Workers(2) as workers:
+        here, there = workers.beside(lambda: meet("a", "b"), lambda: meet("b", "a"))
+    assert here == os.getpid() != there
+
+
 def test_a_job_on_a_cluster_is_heard_and_stops_with_its_command(tmp_path, tmp_path_factory):
     def interrupt(note):
         assert note == "never"

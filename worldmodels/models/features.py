@@ -4,15 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
+from scipy.fft import dct
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, layer_norm, pad
+from torch.nn.functional import layer_norm, linear, pad
 
 from worldmodels.models.vae import EXACT_LOG_VAR, light_decoder
 from worldmodels.models.vision import SquaredError, Vision
 
 PATCH = 4
-LARGEST_GRID = 10  # cells on a side, before the dense layer
+LARGEST_GRID = 10  # cells on a side, after the convolutions
+WAVES = 4  # on a side
+LEAST_MASS = 0.1  # a channel that is fainter than this has its centre in the middle
 CONTRAST = 48.0  # of 255, the difference that the first layer takes as 1
 DECODER_CHANNELS = 16
 
@@ -21,10 +25,15 @@ class Features(Vision):
     """It sees how a frame differs from the typical one, and from the one before it. So a still
     background is silent, and z holds speeds.
 
+    z is read from where each channel of the first layer has its centre, and from the longest
+    cosine waves of the last. Both change smoothly as things move, so M can predict them.
+
     The decoder learns from z and never changes it.
     """
 
     typical: Tensor  # [height, width, channels]
+    moments: Tensor  # [3, cells of the first layer]
+    waves: Tensor  # [waves, cells of the last layer]
 
     def __init__(self, state_shape: Sequence[int], latent_dim: int, channels: int) -> None:
         super().__init__(state_shape, latent_dim)
@@ -33,19 +42,32 @@ class Features(Vision):
         self.register_buffer("typical", torch.zeros(self.state_shape))
         height, width = (math.ceil(side / PATCH) for side in self.state_shape[:2])
         self._grid = height, width
+        self.register_buffer("moments", _moments(height, width), persistent=False)
         window = 2 * PATCH, 1
         self.patches = nn.Conv2d(PATCH * self.state_shape[2], channels, window, window)
-        self.encoder = nn.Sequential(nn.ReLU(inplace=True))
+        self.encoder = nn.Sequential(nn.Identity())  # stored weights count from 1
         while max(height, width) > LARGEST_GRID:
             self.encoder.extend([nn.Conv2d(channels, channels, 3, 2, 1), nn.ReLU(inplace=True)])
             height, width = math.ceil(height / 2), math.ceil(width / 2)
         self.encoder.extend([nn.Conv2d(channels, channels, 3, 1, 1), nn.ReLU(inplace=True)])
-        self.project = nn.Linear(height * width * channels, latent_dim)
+        self.register_buffer("waves", torch.kron(_cosines(height), _cosines(width)))
+        self.project = nn.Linear(len(self.waves) * channels, latent_dim)
+        self.locate = nn.Linear(3 * channels, latent_dim, bias=False)
+        nn.init.kaiming_normal_(self.locate.weight, nonlinearity="linear")
         self.decoder = light_decoder(self.state_shape, latent_dim, DECODER_CHANNELS)
         # With biases, a few small sprites would move z by next to nothing.
         for layer in cast(list[Any], [self.patches, *list(self.encoder)[1::2], self.project]):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
             nn.init.zeros_(layer.bias)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Some stored ones read every cell of the last layer, and no centres."""
+        waves = state_dict.setdefault(f"{prefix}waves", torch.eye(self.waves.shape[1]))
+        state_dict.setdefault(f"{prefix}locate.weight", torch.zeros_like(self.locate.weight))
+        if waves.shape == (self.waves.shape[1],) * 2 != self.waves.shape:
+            self.waves = torch.empty_like(waves)
+            self.project = nn.Linear(len(waves) * self.patches.out_channels, self.latent_dim)
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def initialise_from_data(self, frames: Tensor) -> None:
         self.typical.copy_(frames.median(0).values)
@@ -58,25 +80,39 @@ class Features(Vision):
         return z, torch.full_like(z, EXACT_LOG_VAR)
 
     def encode_shifted(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> Tensor:
-        pair = torch.stack([self._patch_rows(x, shift) for x in (states, previous)], 2)
-        # Whole numbers up to 255 are exact in bfloat16, which halves the memory to pass over.
-        x = pair.to(torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32)
-        x[:, :, 1] -= x[:, :, 0]
-        x[:, :, 0] -= self._patch_rows(self.typical[None], shift).to(x.dtype)
-        # A patch's row of pixels is one cell with many channels, which convolves much faster.
-        x = x.view(len(x), 2 * PATCH * self._grid[0], self._grid[1], -1).permute(0, 3, 1, 2)
-        patches = self.patches
-        cells = conv2d(x, patches.weight / CONTRAST, patches.bias, patches.stride)
-        cells = self.encoder(cells).permute(0, 2, 3, 1)
-        return layer_norm(self.project(cells.flatten(1)).float(), (self.latent_dim,))
+        cells = self._first_layer(states, previous, shift)
+        deep = self.encoder(cells.unflatten(1, self._grid).permute(0, 3, 1, 2))
+        layout = self.waves @ deep.permute(0, 2, 3, 1).flatten(1, 2)
+        z = self.project(layout.flatten(1)).float() + self.locate(self._centres(cells))
+        return layer_norm(z, (self.latent_dim,))
 
-    def _patch_rows(self, frames: Tensor, shift: tuple[int, int]) -> Tensor:
-        """Moved down and right, filled out to whole patches, and cut into their rows."""
+    def _first_layer(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> Tensor:
+        """`[B, cells, channels]`. It is a convolution, but learns faster as one matrix product."""
+        # Whole numbers up to 255 are exact in bfloat16, which halves the memory to pass over.
+        precision = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
+        x = self._patches(states, previous, shift).to(precision)
+        x -= self._patches(self.typical[None], self.typical[None], shift).to(precision)
+        still, moved = (self.patches.weight / CONTRAST).permute(0, 2, 3, 1).flatten(1).chunk(2, 1)
+        # The weights of `moved` are for the previous frame less this one.
+        return linear(x, torch.cat([still - moved, moved], 1), self.patches.bias).relu()
+
+    def _patches(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> Tensor:
+        """Of both, moved down and right, and filled out to whole patches: `[B, cells, pixels]`."""
         down, right = shift
         below, beside = (-side % PATCH for side in self.state_shape[:2])
-        if down or right or below or beside:
-            frames = pad(frames, (0, 0, right, beside - right, down, below - down))
-        return frames.reshape(len(frames), self._grid[0], -1)
+        height, width = self._grid
+        margins = 0, 0, right, beside - right, down, below - down
+        strips = [pad(x, margins).reshape(len(x), height, -1) for x in (states, previous)]
+        rows = torch.cat(strips, 2).reshape(-1, 2 * PATCH * width, PATCH * self.state_shape[2])
+        # Selecting copies a patch's row at a time, where transposing would copy each byte.
+        order = torch.arange(rows.shape[1], device=rows.device).view(-1, width).T.flatten()
+        return rows.index_select(1, order).reshape(len(states), height * width, -1)
+
+    def _centres(self, cells: Tensor) -> Tensor:
+        """Each channel's row, column and strength, `[B, 3 channels]`, all of about size 1."""
+        mass, place = (self.moments @ (cells * cells)).float().split([1, 2], 1)
+        mass = mass + LEAST_MASS
+        return torch.cat([3 * place / mass, 0.3 * (mass / LEAST_MASS).log()], 1).flatten(1)
 
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.encode(self.denormalise(x))
@@ -93,3 +129,18 @@ class Features(Vision):
     ) -> tuple[Tensor, Tensor]:
         error = self.decoder_error(self.encode(states)[0], states)
         return error, torch.zeros_like(error)
+
+
+def _moments(height: int, width: int) -> Tensor:
+    """1, the row and the column of each cell, from -1 to 1."""
+    row, column = torch.cartesian_prod(
+        torch.linspace(-1, 1, height), torch.linspace(-1, 1, width)
+    ).T
+    return torch.stack([torch.ones_like(row), row, column])
+
+
+def _cosines(size: int) -> Tensor:
+    """The first rows of the orthonormal discrete cosine transform."""
+    return torch.tensor(
+        dct(np.eye(size), axis=0, norm="ortho")[:WAVES], dtype=torch.float32
+    ).contiguous()

@@ -3,7 +3,7 @@
     one core:   train-ac of round n
     the other:  record, convert and train-mem of n + 1
 
-A V that learns features has no such halves: train-ac trains it and M too, on all cores.
+Where V learns features, train-ac trains it and M too, so the other core only records.
 From round to round the history stays in memory, and the recording only gains parts. The files
 come out as if each stage had been typed in turn.
 """
@@ -109,7 +109,7 @@ class GeneralLearner(PaperLearner):
         jobs: list[Callable[[], Any]] = [partial(plan_control(run), history)]
         # Steps are not played ahead for a round that may never come.
         may_stop = validation_budget(run, history).goal is not None
-        if self._continues_in_memory() and not (may_stop or run.config.learns_features):
+        if self._continues_in_memory() and not may_stop:
             jobs.append(self._plan_next_round())
         control, *ahead = self._side_by_side(jobs)
         self._next = next(iter(ahead), None)
@@ -156,8 +156,10 @@ class GeneralLearner(PaperLearner):
     def _side_by_side(self, jobs: list[Callable[[], Any]]) -> list[Any]:
         with self.run.timing("play_and_train"):
             # A worker would have nothing to do beside this process, and would only take memory.
-            if not self.has_simulator or self.run.config.learns_features:
+            if not self.has_simulator:
                 return [job() for job in jobs]
+            if self.run.config.learns_features:  # the frames are too many to send
+                return self.run.compute.workers.beside(*jobs)
             workers = self.run.compute.for_networks().workers
             return list(workers.map(_call, Shared("", dict), jobs))
 

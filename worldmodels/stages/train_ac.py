@@ -61,8 +61,8 @@ def save_control(run: RunFolder, history: History, state: Weights) -> None:
     weights.save(run.controller, controller)
     if history.has_signal():  # until then C knows nothing, and the explorer goes on playing
         agent = checkpoints.bundle(vae, memory, controller, checkpoints.critic_in(state))
-        # Where M is trained apart, the next round is played while C trains.
-        weights.save(run.player_file(run.round + 2 - run.config.learns_features), agent)
+        # The next round has been played while C trained.
+        weights.save(run.player_file(run.round + 2), agent)
     figures = dict(sorted(state.meta["figures"].items()))  # as they come back from the file
     row = {"round": run.round, "env_steps": history.env_steps, **figures}
     run.logs.add("actor_critic", [row], key=["round"])

@@ -74,7 +74,9 @@ class ControlRound:
         if self.state is not None and not differences(work | self.state.meta, work):
             return self.state
         history = history.with_rewards_clipped(config.rnn_training.reward_clip)
-        threads = config.vae_training.threads if config.learns_features else 1
+        threads = 1
+        if config.learns_features:  # one core plays meanwhile
+            threads = config.vae_training.threads or max(torch.get_num_threads() - 1, 1)
         with (
             torch_threads(threads),
             fast_products(not config.rnn_training.is_ensemble),  # its line needs every digit

@@ -27,11 +27,15 @@ from worldmodels.workers.allocator import keep_freed_memory
 
 # Short windows are the most varied. The long ones teach M what to remember.
 WINDOW_STEPS = (4, 4, 4, 4, 4, 4, 4, 15)
-FRAMES = 130  # in an update
+FRAMES = 80  # that V learns from in an update
+# Encoding is most of a window's cost. So for each one that V sees, M and the critic see so many in
+# all: the rest with the z that they had when the round began.
+WINDOWS_PER_ENCODED = 4
 SHIFT = 2  # pixels, at most
 CONSISTENCY = 1.0
 SPREAD_WEIGHT = 0.05
 LEAST_STD = 0.5  # of each learned number in z
+LEAST_UNIT = 0.01  # of a squared error
 DECORRELATION = 0.02
 DECODED = 32  # frames, in one update of each cycle
 PRIORITY_POWER = 0.5
@@ -105,27 +109,29 @@ class LearnedLatents:
         history = self.history
         memory = self._memory
         length = next(self._lengths)
-        places = self._places(FRAMES // (length + 1), length, rng)
+        fresh = FRAMES // (length + 1)
+        places = self._places(fresh * WINDOWS_PER_ENCODED, length, rng)
         rows = history.rows(places, length)
         steps = history.windows(places, length, self._states[rows[:, 0]])
-        frames, previous = self._frames(places, rows)
+        frames, previous = self._frames(places.take(slice(fresh)), rows[:fresh])
         down, right = rng.integers(-SHIFT, SHIFT + 1, 2).tolist()
         with mixed_precision(memory.device):
             encoded = self._vision.encode_shifted(frames, previous, (down, right))
             decoder_loss = (
                 self._decoder_loss(frames, previous) if length == max(WINDOW_STEPS) else 0
             )
-        z = encoded.unflatten(0, rows.shape)
+        z = torch.cat([encoded.unflatten(0, (fresh, -1)), steps.z[fresh:]])
         # Another kind might give its rewards in bfloat16, which rounds 100.2 to 100.
         with mixed_precision(memory.device) if isinstance(memory, ChangeLstm) else nullcontext():
             states, expected = memory.watch(self._states[rows[:, 0]], z[:, :-1], steps.actions)
             loss = self._model_loss(steps._replace(z=z), expected) + decoder_loss
+            loss = loss + _collapse(encoded[:, self._learned]) / WINDOWS_PER_ENCODED
         mask = steps.mask.cpu().numpy()
         self._drawn = rows[:, :-1], mask
         # Windows may overlap, and threads would race to write a row twice.
         renewed, once = np.unique(rows[:, 1:][mask], return_index=True)
         self._states[renewed] = states[:, 1:].detach()[steps.mask][once]
-        features = features_of(memory, encoded, states.flatten(0, 1))
+        features = features_of(memory, z.flatten(0, 1), states.flatten(0, 1))
         predicted = features_of(
             memory, expected.z.average().flatten(0, 1), states[:, 1:].flatten(0, 1)
         )
@@ -176,11 +182,8 @@ class LearnedLatents:
         settings = self._config.rnn_training
         following = steps.z[:, 1:].detach()
         predicted = expected.z.average()
-        features = steps.z.flatten(0, 1)[:, self._learned].float()
-        centred = features - features.mean(0)
-        covariance = (centred.T @ centred).float() / len(centred)
-        # The gradient passes through the unit, so that shrinking z gains nothing.
-        unit = torch.where(self._learned, covariance.diagonal().mean(), 1.0) + 1e-3
+        # The gradient passes through the unit, so that shrinking a number gains nothing.
+        unit = torch.where(self._learned, steps.z.flatten(0, 1).var(0), 1.0) + LEAST_UNIT
         missed = ((predicted - following).square() / unit).mean(-1)
         # The likelihood only sets the spread: its gradient would grow as z got easier.
         logits, mean, log_std = expected.z
@@ -192,11 +195,13 @@ class LearnedLatents:
         )
         outcomes = settings.reward_weight * reward + settings.termination_weight * ended
         latents = masked_mean(CONSISTENCY * missed + SPREAD_WEIGHT * nll, steps.next_mask)
-        return latents + masked_mean(outcomes, steps.mask) + _collapse(covariance)
+        return latents + masked_mean(outcomes, steps.mask)
 
 
-def _collapse(covariance: Tensor) -> Tensor:
+def _collapse(z: Tensor) -> Tensor:
     """The cost of numbers that hardly vary, or vary together (VICReg: Bardes et al. 2022)."""
+    centred = z - z.mean(0)
+    covariance = (centred.T @ centred).float() / len(z)
     variance = covariance.diagonal()
     shared = covariance.square().sum(1) - variance.square()
     return ((LEAST_STD - (variance + 1e-4).sqrt()).relu() + DECORRELATION * shared).mean()

@@ -67,6 +67,17 @@ class Workers:
             deaths = 0
             yield result
 
+    def beside(self, own: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
+        """The results of all. This process does its `own` job while workers do the `others`."""
+        results = []
+
+        def jobs() -> Iterator[Callable[[], Any]]:
+            yield from others
+            results.append(own())  # `map` looks for more work before it waits
+
+        theirs = list(self.map(_call, Shared("", dict), jobs()))
+        return results + theirs
+
     def as_completed(
         self, function: Callable[[Job], Result], jobs: Sequence[Job], listener: Listener
     ) -> Iterator[tuple[Job, Result]]:
