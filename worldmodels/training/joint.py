@@ -40,7 +40,7 @@ DECORRELATION = 0.02
 DECODED = 32  # frames, in one update of each cycle
 PRIORITY_POWER = 0.5
 LEAST_PRIORITY = 0.25  # of the mean error
-AT_ONCE = 64
+AT_ONCE = 256
 
 # From features [B, F] and the actions taken, to the values [B] of those actions and of C's own.
 Appraise = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -96,7 +96,7 @@ class LearnedLatents:
         memory = self._memory
         z, actions = (torch.from_numpy(x).to(memory.device) for x in (history.z, history.actions))
         self._states = history.every_state(memory)
-        parts = zip(*(x.split(32 * AT_ONCE) for x in (z, self._states, actions)), strict=True)
+        parts = zip(*(x.split(8 * AT_ONCE) for x in (z, self._states, actions)), strict=True)
         found = [torch.stack(appraise(features_of(memory, z, s), a)) for z, s, a in parts]
         taken, values = torch.cat(found, 1).cpu().numpy()
         self._returns = _lambda_returns(history, values, discount, trace)
