@@ -114,7 +114,7 @@ def test_an_own_controller_is_evolved(finished, components):
     ("kind", "message"),
     [
         ("deep", "Choose from linear, mlp"),
-        ("__main__:Layered", "a file of its own"),
+        ("__main__:Layered", "Define or import Layered there again"),
         ("nowhere:Layered", "No module named 'nowhere'"),
         ("os:mkdir", r"must be a subclass of worldmodels\.Controller"),
     ],

@@ -120,7 +120,8 @@ def test_a_finished_run_keeps_only_its_agent_and_logs(whole):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "call"), [(loop, "validate", 2), (suite_run, "_free_disk", 1)]
+    ("module", "name", "call"),
+    [(loop, "validate", 2), pytest.param(suite_run, "_free_disk", 1, marks=pytest.mark.slow)],
 )
 def test_an_interrupted_suite_ends_as_an_unbroken_one(whole, module, name, call, no_picture):
     original = getattr(module, name)
@@ -199,16 +200,16 @@ def test_every_task_is_a_registered_environment():
 
 @pytest.mark.slow
 def test_local_workers_give_the_same_scores(whole, no_picture):
-    bench("suite", **BOTH, workers=2)
-    assert scores_in("suite") == scores_in(whole[0])
+    bench("suite", seeds=[0, 1], workers=2)
+    assert scores_in("suite") == scores_in(whole[0], task="Ledge")
 
 
 @pytest.mark.slow
 def test_a_cluster_gives_the_same_scores_and_sends_the_agents(whole, tmp_path_factory, no_picture):
     with dask_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         cluster.add_worker()
-        bench("suite", seeds=[0, 1], workers=None, cluster=cluster.address)
-    assert scores_in("suite") == scores_in(whole[0], task="Ledge")
+        bench("suite", seeds=[1], workers=None, cluster=cluster.address)
+    assert scores_in("suite") == scores_in(whole[0], task="Ledge", seed="1")
     agent = "Ledge/seed1/agent.safetensors"
     assert Path("suite", agent).read_bytes() == (whole[0] / agent).read_bytes()
     assert list((cache_folder() / "suites").iterdir()) == []

@@ -69,7 +69,9 @@ def test_one_episode_of_40_rows_trains_and_has_a_held_out_loss(method):
     prepared(40, **method)
     names = []
     callback = SimpleNamespace(on_epoch_end=lambda _, name: names.append(name))
-    train_mem(RunFolder.read(Path("run"), None), callbacks=[callback])
+    run = RunFolder.read(Path("run"), None)
+    run.callbacks = [callback]
+    train_mem(run)
     assert names == ["round1_epoch1", "round1_epoch2"]
     assert np.isfinite(metrics.column(rows(), "val_loss")).tolist() == [True, True]
 

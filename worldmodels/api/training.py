@@ -37,6 +37,8 @@ from worldmodels.store.sources.keys import Align
 from worldmodels.store.sources.request import ActionsAs, Request
 from worldmodels.training.spec import Callback
 
+AnyCallback = Callback | loop.RoundCallback
+
 
 @checked
 def run(
@@ -48,6 +50,7 @@ def run(
     observe: Observe | None = None,
     seeds: Sequence[int] | list[int] | None = None,
     from_run: PathLike | None = None,
+    callbacks: Sequence[AnyCallback] | list[AnyCallback] = (),
     keys: Mapping[str, str] | None = None,
     step: float | str | None = None,
     align: Align | None = None,
@@ -61,7 +64,8 @@ def run(
     get the general method. That plays all of `steps`, or else stops at the registered threshold.
     With `seeds`, each has a folder in `run_dir`, and its result in the list `runs`. With
     `from_run`, V and M begin as that run's, and are fine-tuned on the logs. `keys` and the keywords
-    after it say how to read logs, as in `import_data`.
+    after it say how to read logs, as in `import_data`. Callbacks get `on_epoch_end(model, name)`
+    for M, `on_round_end(run_dir, figures)`, or both.
     """
     if steps is not None:
         if steps < 1:
@@ -83,6 +87,7 @@ def run(
             logs = starting.logs_to_tune_on(config)
             opening = fine_tuning.opened_from(parent, logs, folder, request, options)
         with opening as opened_run:
+            opened_run.callbacks = callbacks
             running.train(opened_run, pipe=as_path(ingest))
             return running.close(opened_run)
 
@@ -157,7 +162,8 @@ def train_mem(
 ) -> Path:
     """Train M. Returns its checkpoint. Callbacks get `on_epoch_end(model, name)`."""
     with opened(config, run_dir, options, check=require_world_model) as folder:
-        return train_mem_stage(folder, as_paths(latents), as_path(vae), callbacks)
+        folder.callbacks = callbacks
+        return train_mem_stage(folder, as_paths(latents), as_path(vae))
 
 
 @checked
@@ -166,11 +172,15 @@ def train_ac(
     run_dir: PathLike | None = None,
     *,
     latents: Files = (),
+    callbacks: Sequence[Callback] | list[Callback] = (),
     **options: Unpack[Options],
 ) -> Path:
-    """Train C and a critic for one round, with V and M if V learns features. Returns C's
-    checkpoint."""
+    """Train C and a critic for one round, with V and M if V learns features. Only then does it take
+    `callbacks`, as `train_mem` does. Returns C's checkpoint."""
     with opened(config, run_dir, options, check=require_critic) as folder:
+        if callbacks and not folder.config.learns_features:
+            raise WorldModelsError("This run's M is trained by train_mem: give callbacks to that.")
+        folder.callbacks = callbacks
         return train_ac_stage(folder, _history(folder, as_paths(latents)))
 
 

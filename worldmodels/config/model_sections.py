@@ -11,6 +11,7 @@ from worldmodels.config.kinds import FROZEN_KINDS, PROJECTED_KINDS
 from worldmodels.config.roles import INCIDENTAL, Affects, Ignored, Shapes
 from worldmodels.config.section import (
     LISTED,
+    NAMED,
     NUMBER,
     Amount,
     ByRound,
@@ -51,6 +52,7 @@ _NO_KL = Ignored(
     lambda c: _NO_VAE.when(c) and not {"planes", "categories"} & {*c.general.read.values()},
 )
 _APART = Ignored('train-ac trains M where V is "features"', lambda c: c.learns_features)
+_NO_TERM = Ignored("rnn_training.loss_term is not set", lambda c: not c.rnn_training.loss_term)
 HeldOutShare = Annotated[float, Field(gt=0, le=0.5), NUMBER, Affects.SPLIT]
 Threads = Annotated[int, Field(ge=0, le=1024), NUMBER, INCIDENTAL]
 Layers = Annotated[tuple[Width, ...], Field(max_length=8), LISTED]
@@ -60,7 +62,7 @@ class Part(Section):
     """The section of V, M or C, which may be a class of the user's."""
 
     # Naming it again is how any command is told to trust it.
-    kind: Annotated[str, Shapes(), Affects.ANY_COMMAND] = ""
+    kind: Annotated[str, NAMED, Shapes(), Affects.ANY_COMMAND] = ""
     kind_kwargs: Annotated[dict[str, JsonValue], Shapes(), Affects.ANY_COMMAND] = Field(
         default_factory=dict
     )
@@ -97,7 +99,7 @@ class VaeTraining(Training):
 
 
 class RnnTraining(Training):
-    kind: Annotated[str, Shapes(), Affects.ANY_COMMAND] = "change_lstm"
+    kind: Annotated[str, NAMED, Shapes(), Affects.ANY_COMMAND] = "change_lstm"
     batch_size: Annotated[Size, _APART] = 32
     epochs: Annotated[ByRound[Count], INCIDENTAL, _APART] = (10,)
     steps_per_epoch: Annotated[Size | None, _APART] = None
@@ -122,6 +124,8 @@ class RnnTraining(Training):
     reward_weight: Amount = 1.0
     reward_clip: tuple[Real, Real] | None = None
     termination_weight: Amount = 5.0
+    loss_term: Annotated[str, NAMED, _OWN_RUNS] = ""
+    loss_term_kwargs: Annotated[dict[str, JsonValue], _NO_TERM] = Field(default_factory=dict)
     rend_n_episodes: Annotated[int, Field(ge=1, le=32), NUMBER, INCIDENTAL] = 4
     rend_n_rollouts: Annotated[int, Field(ge=1, le=64), NUMBER, INCIDENTAL] = 8
     rend_step: Annotated[Size, INCIDENTAL] = 4

@@ -341,7 +341,11 @@ class Config(Section):
         """What could be a user's "module:name", by its key."""
         parts = {name: part for name, part in self if isinstance(part, Part)}
         kinds = {f"{name}.kind": Code(part.kind, part.kind_kwargs) for name, part in parts.items()}
-        return kinds | {"general.game_name": Code(self.general.game_name, self.general.env_kwargs)}
+        memory = self.rnn_training
+        return kinds | {
+            "general.game_name": Code(self.general.game_name, self.general.env_kwargs),
+            "rnn_training.loss_term": Code(memory.loss_term, memory.loss_term_kwargs),
+        }
 
     @property
     def method(self) -> Method:

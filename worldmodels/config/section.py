@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self, TypeVar, cast
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from worldmodels.config.roles import Incidental, Shapes
+from worldmodels.config.trust import name_of
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ def ordered(ends: tuple[float, float] | None) -> tuple[float, float] | None:
 
 NUMBER = BeforeValidator(_not_bool)
 LISTED = BeforeValidator(_listed)
+NAMED = BeforeValidator(name_of)
 Count = Annotated[int, Field(ge=0), NUMBER]
 Size = Annotated[int, Field(ge=1), NUMBER]
 Width = Annotated[int, Field(ge=1, le=16384), NUMBER]

@@ -18,6 +18,7 @@ from worldmodels import seeding
 from worldmodels.errors import WorldModelsError
 
 _granted: set[Path] = set()  # for a user whose cache cannot be written
+MAIN = "__main__:"  # what a notebook or a script defines, which no other process can import
 _named: ContextVar[Collection[str]] = ContextVar("named", default=())
 
 
@@ -65,7 +66,7 @@ def require_kinds(description: Any, origin: object) -> None:
             "name it yourself: once with --set SECTION.kind=NAME, or in Python with trust=NAME."
         )
     for key, part in description.items():
-        if key not in ("kind_kwargs", "env_kwargs"):
+        if key not in ("kind_kwargs", "env_kwargs", "loss_term_kwargs"):
             require_kinds(part, origin)
 
 
@@ -77,6 +78,31 @@ def naming(names: Collection[str]) -> Iterator[None]:
         yield
     finally:
         _named.reset(token)
+
+
+def name_of(value: object) -> object:
+    """A class or a function as its "module:name". Anything else stays as it is."""
+    if not callable(value):
+        return value
+    module = getattr(value, "__module__", "")
+    name = getattr(value, "__qualname__", "")
+    if getattr(sys.modules.get(module), name, None) is not value:
+        raise ValueError(
+            "must be a class or a function from the top level of a module or a notebook, in its "
+            "newest definition, since a run stores only its name"
+        )
+    return f"{module}:{name}"
+
+
+def find(name: str) -> Any:
+    """What "module:name" stands for. The caller has checked that it is trusted."""
+    module, _, attribute = name.rpartition(":")
+    if name.startswith(MAIN) and not hasattr(sys.modules[module], attribute):
+        raise LookupError(
+            f"a notebook or a script defined it. Define or import {attribute} there again, and "
+            "pass workers=1"
+        )
+    return getattr(import_named(module), attribute)
 
 
 def import_named(module: str) -> ModuleType:

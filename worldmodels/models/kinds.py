@@ -117,14 +117,13 @@ def find(interface: type[Network], name: str) -> type[Network]:
     table = KINDS[interface]
     if name in table:
         return table[name]
-    module, _, class_name = name.rpartition(":")
-    if module in ("", "__main__"):
+    if not name.rpartition(":")[0]:
         raise WorldModelsError(
-            f"There is no kind {name!r}. Choose from {', '.join(table)}, or name a class in a "
-            'file of its own, which workers can import, as "module:Class".'
+            f"There is no kind {name!r}. Choose from {', '.join(table)}, or name a class of your "
+            'own as "module:Class".'
         )
     with _blaming(name):
-        kind = getattr(trust.import_named(module), class_name)
+        kind = trust.find(name)
     if not (isinstance(kind, type) and issubclass(kind, interface)):
         raise WorldModelsError(f"{name} must be a subclass of worldmodels.{interface.__name__}.")
     return kind

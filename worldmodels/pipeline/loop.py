@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 from worldmodels import intervals
 from worldmodels.agents.budget import Validated
@@ -22,6 +23,11 @@ from worldmodels.runs.folder import RunFolder
 from worldmodels.store import weights
 
 OnCandidate = Callable[[Candidate], None]
+
+
+@runtime_checkable
+class RoundCallback(Protocol):
+    def on_round_end(self, run_dir: Path, figures: dict[str, Any]) -> object: ...
 
 
 class Learner(Protocol):
@@ -53,15 +59,19 @@ def train(run: RunFolder, learner: Learner, on_candidate: OnCandidate | None = N
         while not learner.finished:
             learner.play()
             learner.update_model()
+            figures = None
             if (candidate := learner.update_policy()) is not None:
                 if on_candidate is not None:
                     on_candidate(candidate)
-                validate(run, candidate)
+                figures = validate(run, candidate)
             learner.save()
+            for callback in run.callbacks:
+                if figures is not None and isinstance(callback, RoundCallback):
+                    callback.on_round_end(run.path, dict(figures))
 
 
-def validate(run: RunFolder, candidate: Candidate) -> Verdict:
-    """Score a round's agent, keep the best of all, and log the round."""
+def validate(run: RunFolder, candidate: Candidate) -> dict[str, object]:
+    """Score a round's agent, keep the best of all, and log the round. Returns the log's row."""
     config = run.config
     budget = candidate.budget
     env = run.eval_env if budget.episodes else config.general
@@ -91,7 +101,7 @@ def validate(run: RunFolder, candidate: Candidate) -> Verdict:
         row |= _charge(run, verdict, may_stop=budget.goal is not None)
     log.info(f"{candidate.name}: {_in_words(row, verdict, noise, config.es_training.horizon)}")
     run.logs.add_validation(row)
-    return verdict
+    return row
 
 
 def _charge(run: RunFolder, verdict: Verdict, *, may_stop: bool) -> dict[str, object]:

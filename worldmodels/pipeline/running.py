@@ -37,6 +37,10 @@ def train(
 ) -> None:
     config = run.config
     if not config.method.is_world_model:
+        if not all(isinstance(each, loop.RoundCallback) for each in run.callbacks):
+            raise WorldModelsError(
+                f"{config.run.learner} has no M and no epochs, so a callback needs on_round_end."
+            )
         with run.timing(f"train_{config.run.learner}"):
             loop.train(run, ReplayLearner(run, warm_start, pipe), on_candidate)
         return

@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from worldmodels.config import trust
 from worldmodels.config.model_sections import VaeTraining
 from worldmodels.config.roles import Affects, Incidental, Recorded, Shapes
 from worldmodels.config.schema import Config, General
@@ -105,6 +106,23 @@ def _refusal(run: RunFolder, key: str, reason: str, remedy: str = "") -> WorldMo
         f"Cannot change {key} from {run.changes[key]!r} to {run.config.flat()[key]!r}: "
         f"{reason}.\nKeep the old value{remedy}, or start a new run folder with -d."
     )
+
+
+def check_loss_term(run: RunFolder) -> None:
+    """A mistake in naming it should not wait until the first round is played."""
+    settings = run.config.rnn_training
+    if not (name := settings.loss_term):
+        return
+    if ":" not in name:
+        raise WorldModelsError(f'rnn_training.loss_term must be "module:function", not {name!r}.')
+    run.require_trust("rnn_training.loss_term")
+    try:
+        inspect.signature(trust.find(name)).bind("memory", "batch", **settings.loss_term_kwargs)
+    except Exception as error:
+        raise WorldModelsError(
+            f"Cannot call {name!r} with (memory, batch, **rnn_training.loss_term_kwargs): "
+            f"{type(error).__name__}: {error}"
+        ) from error
 
 
 def check_kinds(run: RunFolder) -> None:

@@ -1,7 +1,7 @@
 """A run folder: its files, its config, and which round it is in."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -48,6 +48,7 @@ class RunFolder:
     changes: dict[str, Any] = field(default_factory=dict)  # the stored values of changed settings
     warnings: tuple[str, ...] = ()  # from loading the config
     compute: Compute = field(default_factory=Compute)
+    callbacks: Sequence[object] = ()  # the user's, for this command
     # How many of the recording's first episodes this command has written, or has checked.
     sound_episodes: int = 0
 

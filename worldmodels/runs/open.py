@@ -9,6 +9,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from worldmodels.agents.jobs import close_simulators
+from worldmodels.config import trust
 from worldmodels.config.loading import ConfigSource
 from worldmodels.config.methods import DEFAULT_PRESET
 from worldmodels.config.roles import Affects
@@ -17,7 +18,7 @@ from worldmodels.config.unused import refuse_ignored
 from worldmodels.envs import given
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log, reporting
-from worldmodels.runs.changes import check_changes, check_kinds
+from worldmodels.runs.changes import check_changes, check_kinds, check_loss_term
 from worldmodels.runs.folder import RUN_FILE, RunFolder
 from worldmodels.runs.lookup import pretrained_folder
 from worldmodels.runs.starting import needs_survey, survey_settings
@@ -80,6 +81,7 @@ def opened(
         raise WorldModelsError("A cluster has its own workers: leave out --workers.")
     with ExitStack() as stack:
         stack.enter_context(reporting(options.get("quiet", False)))
+        count = workers_for(folder.config, count, cluster, trains=writes)
         remote = None if cluster is None else stack.enter_context(Workers(cluster=cluster))
         if writes:
             stack.enter_context(locked(path / ".lock", path))
@@ -91,6 +93,7 @@ def opened(
         if writes:
             check_changes(folder)
             check_kinds(folder)
+            check_loss_term(folder)
             if check is not None:
                 check(folder)
             for key, old in folder.changes.items():
@@ -126,6 +129,24 @@ def naming_env(
         given.registered(env, kwargs, sent=options.get("workers") != 1) as name,
     ):
         yield options | {"env": None, "overrides": {**overrides, "general.game_name": name}}
+
+
+def workers_for(
+    config: Config, asked: int | None, cluster: str | None, *, trains: bool = True
+) -> int | None:
+    """One, if the config names code that only this process has."""
+    names = [code.name for key, code in config.code().items() if key.endswith(".kind")]
+    names += [config.rnn_training.loss_term] if trains else []
+    own = next((name for name in names if name.startswith(trust.MAIN)), None)
+    if own is None or asked == 1:
+        return asked
+    if asked is not None or cluster is not None:
+        raise WorldModelsError(
+            f"Worker processes cannot import {own}, which a notebook or a script defines. Leave "
+            "out workers and cluster, or move it to a file of its own."
+        )
+    log.info(f"No worker processes are used, since they cannot import {own}.")
+    return 1
 
 
 def folder_for(config: ConfigSource | None, run_dir: PathLike | None) -> Path:

@@ -11,6 +11,7 @@ from worldmodels.replay.history import History
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store import weights
 from worldmodels.training.control import KIND, ControlRound
+from worldmodels.training.spec import end_epoch, for_epochs
 from worldmodels.weights import Weights, check_pair
 
 
@@ -78,3 +79,5 @@ def _save_world_model(run: RunFolder, state: Weights) -> None:
     pairing = {"vae": vae.identity, "latents": [run.latents.name]}
     weights.save(run.vae, vae)
     weights.save(run.memory, replace(memory, meta=memory.meta | pairing))
+    if callbacks := for_epochs(run.callbacks):
+        end_epoch(callbacks, checkpoints.memory_from(memory), run.round, 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from worldmodels import seeding
@@ -23,18 +24,14 @@ from worldmodels.store.split import Span, require_held_out, split_episodes
 from worldmodels.store.writer import settle
 from worldmodels.training.dynamics import MemoryRound
 from worldmodels.training.files import TrainingFiles
-from worldmodels.training.job import Figures
+from worldmodels.training.job import Figures, Job
 from worldmodels.training.memory_data import StreamedLatents
-from worldmodels.training.spec import Callback, Progress
+from worldmodels.training.spec import Callback, Progress, end_epoch, for_epochs
 from worldmodels.weights import Weights
 
 
-def train_mem(
-    run: RunFolder,
-    latents: Sequence[Path] = (),
-    vae_path: Path | None = None,
-    callbacks: Sequence[Callback] = (),
-) -> Path:
+def train_mem(run: RunFolder, latents: Sequence[Path] = (), vae_path: Path | None = None) -> Path:
+    callbacks = for_epochs(run.callbacks)
     if run.config.learns_features:
         if latents or vae_path or callbacks:
             raise WorldModelsError(
@@ -76,7 +73,13 @@ def plan_memory(
 def save_memory(run: RunFolder, trained: Sequence[Progress]) -> None:
     """What a planned round returned, in the order in which the stage would have saved it."""
     files = _files(run)
+    callbacks = for_epochs(run.callbacks)
     for progress in trained:
+        # The round may have been trained by a worker, so its epochs are shown here.
+        if callbacks and progress.rows and (state := progress.state) is not None:
+            average = replace(run.load("memory"), arrays=state.under("average"))
+            epoch = len(Job.of(state).history)
+            end_epoch(callbacks, checkpoints.memory_from(average), run.round, epoch)
         files.save(progress)
 
 

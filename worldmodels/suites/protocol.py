@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, PositiveInt
 
+from worldmodels.config.loading import load
 from worldmodels.errors import WorldModelsError
 from worldmodels.runs.starting import Observe
 
@@ -125,7 +126,9 @@ class Settings(BaseModel):
                 raise WorldModelsError(f"In a suite, {OPTIONS[key]} takes the place of {key}.")
             if key in FIXED:
                 raise WorldModelsError(f"A suite's protocol fixes {key}. Leave it out.")
-        return cls(suite=suite.name, steps=steps, episodes=episodes, overrides=dict(overrides))
+        values = load({}, overrides).config.flat()  # or a mistake in them is raised
+        named = {key: values[key] if callable(x) else x for key, x in overrides.items()}
+        return cls(suite=suite.name, steps=steps, episodes=episodes, overrides=named)
 
     @property
     def evaluation_steps(self) -> list[int]:

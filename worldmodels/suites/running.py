@@ -14,6 +14,7 @@ from worldmodels.config.loading import load
 from worldmodels.errors import WorldModelsError
 from worldmodels.intervals import readable
 from worldmodels.progress import bar, log
+from worldmodels.runs.open import workers_for
 from worldmodels.store.atomic import locked, write_bytes
 from worldmodels.suites import results
 from worldmodels.suites.protocol import Settings, Suite
@@ -41,8 +42,8 @@ def run_suite(
 ) -> dict[str, Any]:
     if cluster is not None and workers is not None:
         raise WorldModelsError("A cluster has its own workers: leave out --workers.")
-    load({}, settings.overrides)  # a mistake there is found before anything is written
-    count = _that_fit(suite) if workers is None else workers
+    workers = workers_for(load({}, settings.overrides).config, workers, cluster)
+    count = min(_that_fit(suite) if workers is None else workers, len(tasks) * len(seeds))
     with Workers(count, cluster) as pool, locked(folder / ".lock", folder):
         name = _claim(folder, settings)
         # A seed of every task comes first, so that a suite that is cut short has a whole result.

@@ -27,6 +27,7 @@ from worldmodels.training import migration
 from worldmodels.training.ensemble import LEAST_GAIN, EnsembleTraining
 from worldmodels.training.fit import fit
 from worldmodels.training.job import Figures
+from worldmodels.training.loss_term import own_loss
 from worldmodels.training.memory_data import HistoryLatents, MemoryData
 from worldmodels.training.spec import (
     AVERAGING,
@@ -97,7 +98,7 @@ class MemoryRound:
 
         def loss(model: Memory, batch: Batch) -> Tensor:
             losses = memory_losses(model, batch, settings.open_loop_steps, data.weighting)
-            return _total(losses, settings)
+            return _total(losses, settings) + own_loss(settings, model, batch)
 
         return TrainingSpec(
             kind="memory",

@@ -25,6 +25,7 @@ from worldmodels.training.spec import (
     Progress,
     Stored,
     TrainingSpec,
+    end_epoch,
 )
 from worldmodels.training.work import differences
 from worldmodels.weights import Weights
@@ -188,9 +189,7 @@ class Trainer(Generic[Model]):
                 if job.kept is figures:
                     checkpoint = self.checkpoint()
                     self.has_published = True
-                for callback in spec.callbacks:
-                    name = f"round{spec.round}_epoch{len(job.history)}"
-                    callback.on_epoch_end(self._network.average, name)
+                end_epoch(spec.callbacks, self._network.average, spec.round, len(job.history))
                 yield Progress(checkpoint, self.state(), (self.row(figures),))
 
     @property

@@ -23,6 +23,7 @@ from worldmodels.models.train_state import TrainState
 from worldmodels.models.vision import Vision, previous_in
 from worldmodels.replay.history import History, Places
 from worldmodels.training.experience import RealSteps
+from worldmodels.training.loss_term import own_loss
 from worldmodels.workers.allocator import keep_freed_memory
 
 # Short windows are the most varied. The long ones teach M what to remember.
@@ -126,6 +127,7 @@ class LearnedLatents:
             states, expected = memory.watch(self._states[rows[:, 0]], z[:, :-1], steps.actions)
             loss = self._model_loss(steps._replace(z=z), expected) + decoder_loss
             loss = loss + _collapse(encoded[:, self._learned]) / WINDOWS_PER_ENCODED
+        loss = loss + own_loss(self._config.rnn_training, memory, steps._replace(z=z))
         mask = steps.mask.cpu().numpy()
         self._drawn = rows[:, :-1], mask
         # Windows may overlap, and threads would race to write a row twice.

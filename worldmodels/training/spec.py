@@ -42,6 +42,15 @@ class Callback(Protocol):
     def on_epoch_end(self, model: Any, name: str) -> object: ...
 
 
+def for_epochs(callbacks: Sequence[object]) -> list[Callback]:
+    return [each for each in callbacks if isinstance(each, Callback)]
+
+
+def end_epoch(callbacks: Sequence[Callback], model: nn.Module, round_: int, epoch: int) -> None:
+    for callback in callbacks:
+        callback.on_epoch_end(model, f"round{round_}_epoch{epoch}")
+
+
 @dataclass(frozen=True)
 class TrainingSpec(Generic[Model]):
     kind: str
