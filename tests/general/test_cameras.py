@@ -91,6 +91,12 @@ def test_one_option_gives_a_frozen_v_that_plans_to_a_picture_without_its_source(
 
     shutil.rmtree("tiny")
     printed_by("run", "logs", "--encoder", "tiny", "-d", "run", "--workers", 1, *options)
+    write_logs("new", 2, seed=1)
+    encoded.clear()
+    scored = json.loads(printed_by("predict", "new", "-d", "run", "--horizon", 2, "--json"))
+    assert scored["rows"][0]["measure"] == "PSNR" and scored["outside"] is None
+    assert sum(encoded) <= 2 * 13  # though the moments overlap
+
     goal = np.array([22.0, 8.0])
     agent = worldmodels.load_agent("run", plan=True, goal=picture(goal), horizon=3)
     place = np.array([9.0, 16.0])
@@ -107,7 +113,6 @@ def test_films_forecasts_reports_dreams_exports_and_fine_tuning_take_it():
     result = train("run", **{"run.report": True, "vae_training.steps_per_epoch": 120})
     assert "Not shown" not in Path(result["report"]).read_text()
     shutil.rmtree("tiny")
-    assert "psnr" in printed_by("predict", "new", "-d", "run", "--horizon", 4).lower()
     printed_by("dream", "dream.gif", "-d", "run", "--steps", 3, "--workers", 1)
     dream = gym.make("worldmodels/Dream-v0", run="run", observation="pixels")
     assert dream.reset(seed=0)[0].shape == (24, 32, 3)
@@ -149,6 +154,7 @@ def test_it_sees_the_cameras_among_a_simulators_views():
     settings |= {"run.steps": 300, "run.eval_episodes": 1, "run.report": False}
     settings |= {"rnn_training.steps_per_epoch": 2, "ac_training.updates": 2}
     assert np.isfinite(worldmodels.run(Robot, "run", overrides=settings, **QUICK)["mean"])
+    assert worldmodels.predict(None, "run", recording="run/rollouts.h5", horizon=1, **QUICK)["rows"]
     stored = weights.load(Path("run/vae.safetensors"), "vae").arrays
     projections = [x for name, x in stored.items() if name.endswith(".projection")]
     assert projections and all(x[80:].any() for x in projections)

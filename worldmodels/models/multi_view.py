@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from worldmodels.models.vision import Vision
+from worldmodels.models.vision import Vision, previous_in
 from worldmodels.views import Reading
 
 
@@ -50,6 +50,10 @@ class MultiView(Vision):
         each = [vision.encode(now, before) for vision, now, before in pairs]
         means, log_vars = zip(*each, strict=True)
         return torch.cat(means, 1), torch.cat(log_vars, 1)
+
+    def encode_once(self, states: Tensor, previous: Tensor | None = None) -> Tensor:
+        pairs = self._pairs(states, previous_in(states) if previous is None else previous)
+        return torch.cat([vision.encode_once(now, before) for vision, now, before in pairs], 1)
 
     def learned_entries(self) -> Tensor:
         return torch.cat([vision.learned_entries() for vision in self._visions])

@@ -1,7 +1,7 @@
 """The kinds of V whose encoder is frozen: z is a fixed projection of fixed features."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -50,7 +50,7 @@ class Colours(Vision):
         self.register_buffer("to_moments", torch.zeros(latent_dim, colour_moments.SIZE))
         anchors = colour_moments.COLOURS
         self.decoder = BroadcastDecoder(self.state_shape, latent_dim, anchors, 4 * channels)
-        self._known: dict[int, Tensor] = {}  # the z of frames that the decoder trains on
+        self._known: dict[int, Tensor] = {}  # z, by the frame's digest
 
     def _feature_count(self) -> int:
         return colour_moments.SIZE
@@ -68,8 +68,14 @@ class Colours(Vision):
         """Fix the encoder, from a sample as `slow_axes` takes it."""
         self.moments.fit(frames)
         self.typical.copy_(frames[:: math.ceil(len(frames) / 256)].median(0).values)
-        batches = frames.split(AT_ONCE)
-        features = torch.cat([self.features(self.normalise(batch)) for batch in batches])
+        self._known.clear()
+        keys = _keys(frames)
+        batches = [
+            (names, self.features(self.normalise(batch)))
+            for names, batch in self._new_batches(frames, keys)
+        ]
+        by_key = {key: row for names, own in batches for key, row in zip(names, own, strict=True)}
+        features = torch.stack([by_key[key] for key in keys])
         self.centre.copy_(features.mean(0))
         features -= self.centre
         basis = self._basis(features)
@@ -79,24 +85,28 @@ class Colours(Vision):
         z = features @ self.projection
         self.z_std.copy_(deviations(z, LEAST_DEVIATION))
         self.to_moments.copy_(torch.linalg.pinv(z) @ features[:, : colour_moments.SIZE])
-        for batch, own in zip(batches, features.split(AT_ONCE), strict=True):
-            self._known.update(zip(_keys(batch), own @ self.projection, strict=True))
+        for names, own in batches:
+            self._known.update(zip(names, (own - self.centre) @ self.projection, strict=True))
 
     def posterior(self, x: Tensor) -> tuple[Tensor, Tensor]:
         z = (self.features(x) - self.centre) @ self.projection
         return z, torch.full_like(z, EXACT_LOG_VAR)
 
     @torch.no_grad()
-    def encode_once(self, frames: Tensor) -> Tensor:
-        """z, which is kept, since encoding a frame costs far more than a step of the decoder."""
-        found = []
-        for batch in frames.split(AT_ONCE):
-            keys = _keys(batch)
-            if not all(key in self._known for key in keys):
-                z = self.encode(batch.to(self.scale.device))[0]
-                self._known.update(zip(keys, z.cpu(), strict=True))
-            found += [self._known[key] for key in keys]
-        return torch.stack(found).to(self.scale.device)
+    def encode_once(self, states: Tensor, previous: Tensor | None = None) -> Tensor:
+        keys = _keys(states)
+        for names, batch in self._new_batches(states, keys):
+            z = self.encode(batch.to(self.scale.device))[0]
+            self._known.update(zip(names, z.cpu(), strict=True))
+        return torch.stack([self._known[key] for key in keys]).to(self.scale.device)
+
+    def _new_batches(self, frames: Tensor, keys: list[int]) -> Iterator[tuple[list[int], Tensor]]:
+        """Each frame that has no z yet, once, with its key."""
+        rows = {key: row for row, key in enumerate(keys) if key not in self._known}
+        new = list(rows)
+        for first in range(0, len(new), AT_ONCE):
+            names = new[first : first + AT_ONCE]
+            yield names, frames[[rows[name] for name in names]]
 
     def decode_normalised(self, z: Tensor) -> Tensor:
         moments = self.centre[: colour_moments.SIZE] + z @ self.to_moments

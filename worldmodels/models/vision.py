@@ -96,6 +96,10 @@ class Vision(nn.Module):
         parts = zip(states.split(AT_ONCE), previous.split(AT_ONCE), strict=True)
         return torch.cat([self.encode(*pair)[0] for pair in parts])
 
+    def encode_once(self, states: Tensor, previous: Tensor | None = None) -> Tensor:
+        """`encode_sequence`, for states that will come again. A slow kind keeps their z."""
+        return self.encode_sequence(states, previous)
+
     def learned_entries(self) -> Tensor:
         """Which numbers of z are learned together with M and the critic, `[Z]`."""
         return torch.zeros(self.latent_dim, dtype=torch.bool)

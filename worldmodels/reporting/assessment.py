@@ -97,7 +97,8 @@ def assess(
         if not (rows := errors.rows(data.step_seconds)):
             raise WorldModelsError(f"{data.path} has no step whose outcome was recorded.")
         # M's record of what it has seen includes the rows that its members held out.
-        knows_outside = recording is not None and is_calibrated(model.memory)
+        has_bands = is_calibrated(model.memory) and bool(vectors_of(model.vae))
+        knows_outside = recording is not None and has_bands
         return Assessment(
             rows,
             errors.overall(data.step_seconds),
@@ -113,7 +114,8 @@ def assess(
 
 def _moments(forecaster: Forecaster, horizon: int | None, parts: int) -> list[Moment]:
     if horizon is not None:
-        count = CALIBRATED_MOMENTS if is_calibrated(forecaster.memory) else MOMENTS
+        is_cheap = is_calibrated(forecaster.memory) and sees_only_numbers(forecaster.model.vae)
+        count = CALIBRATED_MOMENTS if is_cheap else MOMENTS
         return forecaster.random_moments(math.ceil(count / parts), horizon)
     longest = max(span.steps for span in forecaster.spans)
     if longest > (limit := min(LONGEST_FREE_RUN, FREE_RUN_NUMBERS // forecaster.numbers_per_step)):

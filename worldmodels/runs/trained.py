@@ -135,7 +135,7 @@ class TrainedRun:
     def encode(self, states: np.ndarray, previous: np.ndarray | None = None) -> torch.Tensor:
         """As `Vision.encode_sequence`."""
         given = (torch.from_numpy(x) for x in (states, previous) if x is not None)
-        return self.vae.encode_sequence(*(in_precision_of(self.vae, x) for x in given))
+        return self.vae.encode_once(*(in_precision_of(self.vae, x) for x in given))
 
     @torch.inference_mode()
     def decode(self, z: torch.Tensor) -> np.ndarray:
