@@ -1,4 +1,4 @@
-"""Controls a two-heater plant from two hours of its logs, beside two other MPCs.
+"""Controls a two-heater plant from two hours of its logs, beside three other MPCs.
 
 Each must track T1 through three set points, keep T2 under 60 °C and move the heaters by at most 4%
 a second, and is given the ambient temperature to come. Heater 1 is too weak for the higher set
@@ -6,9 +6,10 @@ points, so heater 2 has to help, up to T2's limit. Scores are of the true temper
 
 - `planner` is `load_agent` on what `wm run` learned from the logs, with no settings.
 - `true model` knows the equations, and the plant's whole state with no noise.
+- `true model, filtered` knows the equations, but has only the readings.
 - `linear` has a least-squares ARX model of the same logs, with the planner's offset and margin.
 
-The last two share no code with the planner, and choose every input of their horizon freely.
+The last three share no code with the planner, and choose every input of their horizon freely.
 """
 
 import argparse
@@ -33,8 +34,9 @@ CAPACITY, LAG = 2.0, 20.0  # J/K of a heater, and s from it to its sensor
 LOSS, COUPLING, RADIATION = 0.010, 0.012, 5.1e-11  # W/K, W/K and W/K⁴
 NOISE = 0.15  # °C
 DRAUGHT, DRAUGHT_MEMORY = 0.015, np.exp(-STEP / 60)  # W that nothing measures
+GUST = DRAUGHT * (1 - DRAUGHT_MEMORY**2) ** 0.5
 HORIZON = 32
-TRUE_BACK_OFF = 0.2  # °C, for the draught to come
+TRUE_BACK_OFF, FILTERED_BACK_OFF = 0.2, 0.5  # °C from the limit, for what each cannot know
 ORDER = 8
 DEFAULTS = worldmodels.Config().control
 
@@ -62,7 +64,7 @@ class Plant:
             23 + waves @ [3, 1.5] + lfilter([0.05], [1, -0.95], rng.normal(size=len(times)))
         )
         self.noise = rng.normal(0, NOISE, (steps + 1, 2))
-        self.gusts = rng.normal(0, DRAUGHT * (1 - DRAUGHT_MEMORY**2) ** 0.5, (steps, 2))
+        self.gusts = rng.normal(0, GUST, (steps, 2))
         self.set_points = rng.uniform(36, 56, 3)
         self.wanted = self.set_points[np.minimum(np.arange(len(times)) // HOLD_STEPS, 2)]
         self.heaters = rng.uniform(20, 50, 2)
@@ -151,12 +153,36 @@ class Mpc:
 class TrueModel(Mpc):
     back_off = TRUE_BACK_OFF
 
+    def estimate(self, plant):
+        return plant.state
+
     def predict(self, plant, inputs):
-        states = [plant.state]
+        states = [self.estimate(plant)]
         for t in range(HORIZON):
             state = np.broadcast_to(states[-1], (len(inputs), 6))
             states.append(advance(state, inputs[:, t], plant.ambient[plant.t + t]))
         return np.stack(states[1:], 1)[..., 2:4]
+
+
+class Filtered(TrueModel):
+    """An extended Kalman filter, which starts from the true state."""
+
+    back_off = FILTERED_BACK_OFF
+
+    def reset(self, plant):
+        super().reset(plant)
+        self.state, self.covariance = plant.state.copy(), np.zeros((6, 6))
+
+    def estimate(self, plant):
+        if plant.t:
+            nudged = self.state + np.vstack([np.zeros(6), 1e-3 * np.eye(6)])
+            state, *others = advance(nudged, plant.heaters, plant.ambient[plant.t - 1])
+            slopes = (others - state).T / 1e-3
+            prior = slopes @ self.covariance @ slopes.T + np.diag([0] * 4 + [GUST**2] * 2)
+            gain = prior[:, 2:4] @ np.linalg.inv(prior[2:4, 2:4] + NOISE**2 * np.eye(2))
+            self.state = state + gain @ (plant.read()[:2] - state[2:4])
+            self.covariance = prior - gain @ prior[2:4]
+        return self.state
 
 
 class Linear(Mpc):
@@ -249,20 +275,22 @@ def main() -> None:
     options = parser.parse_args()
     seeds = range(FIRST_SEED, FIRST_SEED + options.runs)
     rows = {(int(row["log"]), row["by"]): row for row in read_rows(RESULTS / "heater.csv")}
-    for seed in options.logs:
-        log = logged(seed)
-        planner = Learned(trained(seed, log))
+    runs = {}
+
+    def score(seed, by, controller):
         logging.getLogger("worldmodels").setLevel(logging.ERROR)
-        runs = {}
-        for by, mpc in (
-            ("true model", TrueModel(log)),
-            ("linear", Linear(log)),
-            ("planner", planner),
-        ):
-            runs[by] = [play(mpc, each) for each in seeds]
-            row = {"log": seed, "by": by, "runs": len(seeds)}
-            rows[seed, by] = row | figures(runs[by], runs["true model"])
-            report("heater", [rows[key] for key in sorted(rows)])
+        runs[by] = [play(controller, each) for each in seeds]
+        row = {"log": seed, "by": by, "runs": len(seeds)}
+        rows[seed, by] = row | figures(runs[by], runs["true model"])
+        report("heater", [rows[key] for key in sorted(rows)])
+
+    # These take only the cost's unit from a log.
+    first = options.logs[0]
+    score(first, "true model", TrueModel(logged(first)))
+    score(first, "true model, filtered", Filtered(logged(first)))
+    for seed in options.logs:
+        score(seed, "linear", Linear(logged(seed)))
+        score(seed, "planner", Learned(trained(seed, logged(seed))))
 
 
 if __name__ == "__main__":

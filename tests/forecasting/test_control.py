@@ -44,12 +44,18 @@ def test_a_forecast_lets_it_act_before_the_weather_turns(trained):
     assert errors[0] == pytest.approx(errors[1], abs=1e-4) and errors[0] < 0.75 * errors[2]
 
 
-def test_what_was_really_applied_is_what_the_model_remembers(trained):
-    told, followed = (worldmodels.load_agent(trained, track={"air": 12}) for _ in range(2))
-    told.act(ROW)
-    followed.act(ROW, policy=lambda _: OFF)
-    assert told.act(ROW, applied=OFF) == pytest.approx(followed.act(ROW), abs=0.02)
-    assert told.features(ROW) == pytest.approx(followed.features(ROW), abs=0.1)
+def test_what_was_really_applied_is_what_the_model_remembers(trained, caplog):
+    agent = worldmodels.load_agent(trained, track={"air": 12}, limits={"fan": {"rate": 1e-3}})
+    agent.act(ROW)
+    assert "No rate limits the first action" in caplog.text
+    agent.act(ROW, applied={"heater": 0.3, "fan": 0.9})
+    assert agent.decision.inputs["fan"] == pytest.approx(0.9, abs=0.031)
+    plain = worldmodels.load_agent(trained, plan=True, goal=ROW)
+    for inputs in {"heater": 0.3, "fan": 0.9}, agent.decision.inputs:
+        plain.act(ROW, policy=lambda _, inputs=inputs: inputs)
+    assert agent.features(ROW) == pytest.approx(plain.features(ROW), abs=1e-5)
+    with pytest.raises(WorldModelsError, match="would pass over"):
+        agent.act(ROW, policy=lambda _: OFF)
 
 
 def test_aims_come_from_the_config_and_change_in_the_loop(trained, tmp_path):

@@ -120,6 +120,13 @@ def test_the_band_widens_when_the_machine_is_noisier_than_the_model_knows():
     assert 0.8 < levels[20:].max() < 1
 
 
+def test_one_wild_reading_is_soon_forgotten():
+    planner = planner_of(track={"y": 0.5}, limits={"y": {"max": 1}})
+    closed_loop(planner, 2)
+    assert decide(planner, 9999.0) == [-1]
+    assert closed_loop(planner, 10)[0][-1] == pytest.approx(0.5, abs=0.05)
+
+
 def test_a_schedule_is_met_on_time():
     levels, _ = closed_loop(planner_of(track={"y": [(0, 0), (5, 0.3)]}, smoothing=0), 7)
     assert levels == pytest.approx([0, 0, 0, 0, 0.3, 0.3, 0.3], abs=0.01)

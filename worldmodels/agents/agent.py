@@ -18,6 +18,7 @@ from worldmodels.envs.named import actions_by_name, observation_by_name, values_
 from worldmodels.envs.observation import Preprocessor
 from worldmodels.errors import WorldModelsError
 from worldmodels.models.actions import ActionCodec
+from worldmodels.progress import log
 from worldmodels.signals import Signal
 from worldmodels.weights import Weights
 from worldmodels.workers.threads import torch_threads
@@ -95,6 +96,14 @@ class Agent:
         if applied is not None:
             self._planner("applied")
             applied = self._codec.checked(actions_by_name(task, applied), 1).detach()
+        if self._plan is not None and self._plan.control.has_aims:
+            if policy is not None:
+                raise WorldModelsError(
+                    "A policy would pass over this agent's set points and limits."
+                )
+            has_rates = np.isfinite(self._planner("limits").aims.rate).any()
+            if has_rates and applied is None and not self._steps:
+                log.warning("No rate limits the first action. Give act() the inputs `applied`.")
         if self._steps % task.action_repeat == 0:
             self._world.raw = observation
             with torch_threads(1):

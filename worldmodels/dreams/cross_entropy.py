@@ -27,7 +27,6 @@ from worldmodels.models.critic import Critic
 from worldmodels.models.ensemble import Ensemble
 from worldmodels.models.memory import features_of
 
-CRITIC_DEPTH = 4
 CORRELATION = 0.8  # of a candidate's changes from one step to the next
 FOLLOW_CHANCES = (0.3, 0.95)  # that a discrete candidate keeps the plan's choice at a step
 # The best of many candidates is often only the largest error. So a change to C, squared, must
@@ -39,6 +38,7 @@ Cost = Callable[[Trajectory, Tensor], Tensor]
 
 
 class Style(NamedTuple):
+    horizon: int
     candidates: int
     iterations: int
     scales: tuple[float, float]  # of the changes, in halves of an action's range
@@ -46,9 +46,9 @@ class Style(NamedTuple):
     carry: float  # of the last decision's plan
 
 
-WIDE = Style(128, 2, (0.1, 1.2), 1 / 12, 0.8)
+WIDE = Style(16, 128, 2, (0.1, 1.2), 1 / 12, 0.8)
 # A critic is right only around the C that it was trained with.
-NEAR = Style(24, 1, (0.1, 0.4), 1 / 4, 0.0)
+NEAR = Style(4, 25, 1, (0.1, 0.3), 1 / 4, 0.0)
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,7 @@ class Guides:
 class CrossEntropy:
     """Candidates that keep the limits come first, and then those with the best score."""
 
-    def __init__(
-        self, guides: Guides, aims: Aims, cost: Cost | None, settings: Plan, horizon: int
-    ) -> None:
+    def __init__(self, guides: Guides, aims: Aims, cost: Cost | None, settings: Plan) -> None:
         self._guides = guides
         self._aims = aims
         self._cost = cost
@@ -87,9 +85,9 @@ class CrossEntropy:
         self._iterations = settings.iterations or self._style.iterations
         self._continuous = guides.codec.space.continuous
         self._rng = seeding.generator("plan")
-        self.horizon = horizon
+        self.horizon = settings.horizon or self._style.horizon
         size = guides.codec.n_outputs if self._continuous else guides.codec.space.dim
-        self.blank = torch.full((horizon, size), 0.0 if self._continuous else torch.nan)
+        self.blank = torch.full((self.horizon, size), 0.0 if self._continuous else torch.nan)
 
     def choose(self, outlook: Outlook, plans: Tensor) -> Choice:
         episodes = torch.arange(len(plans))
@@ -207,7 +205,7 @@ class CrossEntropy:
         """As the look-ahead values a choice, less the penalty for changing C's actions."""
         guides = self._guides
         assert guides.critic is not None
-        depth = outlook.horizon if self._is_near else min(outlook.horizon, CRITIC_DEPTH)
+        depth = outlook.horizon if self._is_near else min(outlook.horizon, NEAR.horizon)
         future = dreamt.first(depth).trajectory()
         values = guides.critic(torch.stack(features[:depth], 1), dreamt.actions[:, :depth])
         beyond = guides.value(features_of(outlook.memory, *future.state))

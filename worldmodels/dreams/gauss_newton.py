@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldmodels.config.model_sections import Plan
 from worldmodels.dreams.aims import TOLERANCE, Aims
 from worldmodels.dreams.fused import FusedEnsemble
 from worldmodels.dreams.outlook import Choice, Outlook
@@ -18,6 +19,8 @@ from worldmodels.errors import WorldModelsError
 from worldmodels.models.ensemble import Ensemble
 from worldmodels.models.memory import Memory
 
+HORIZON = 32
+ITERATIONS = 2
 # Both in shares of an input's range.
 NUDGE = 0.02  # by which slopes are measured
 SETTLED = 0.15  # after a smaller change, the linearisation still holds
@@ -27,12 +30,12 @@ SOLVED = 1
 
 
 class GaussNewton:
-    def __init__(self, memory: Memory, aims: Aims, horizon: int, iterations: int) -> None:
+    def __init__(self, memory: Memory, aims: Aims, settings: Plan) -> None:
         self._fused = FusedEnsemble(memory) if isinstance(memory, Ensemble) else None
         self._aims = aims
-        self._iterations = iterations
-        self.horizon = horizon
-        self.blank = torch.full((horizon, len(aims.span)), torch.nan, dtype=torch.float64)
+        self._iterations = settings.iterations or ITERATIONS
+        self.horizon = settings.horizon or HORIZON
+        self.blank = torch.full((self.horizon, len(aims.span)), torch.nan, dtype=torch.float64)
 
     def choose(self, outlook: Outlook, plans: Tensor) -> Choice:
         aims = self._aims
@@ -78,7 +81,8 @@ class GaussNewton:
             jacobian = (missed[1:] - missed[0]).T / NUDGE
             change = _least_squares(jacobian, missed[0], rows, low, high, slopes, beyond[0])
             plan = plan + np.tensordot(change, shapes, 1)
-            plan[steps:] = plan[steps - 1]
+            if outlook.distrusted:  # a decision that was only short of time keeps the plan's end
+                plan[steps:] = plan[steps - 1]
             improved.append(plan)
             left.append((beyond[0] + slopes @ change).reshape(steps, -1))
         return np.stack(improved), np.stack(left)

@@ -21,7 +21,6 @@ from worldmodels.models.memory import Expectation, Memory, Mixture
 
 BAND_DEVIATIONS = NormalDist().inv_cdf(1 - TAIL)
 LEAST_SKILL = 0.1  # the share of the signals' variance that a forecast must explain
-DREAMING_SHARE = 0.5  # of the time that is left: the rest is for choosing
 ADAPTATION = 0.05  # the share of an error that enters a running mean
 
 
@@ -43,7 +42,7 @@ class Dreamt(NamedTuple):
     expectations: list[Expectation]  # T
     z: Tensor  # [B, T, Z], after each action
     actions: Tensor  # [B, T, A]
-    half_widths: Tensor  # [B, T, Z], of the 90% band
+    half_widths: Tensor  # [B, T, Z], of the 90% band, or [B, T, 0] where there is no use for it
 
     def first(self, steps: int) -> "Dreamt":
         states, expectations, *tensors = self
@@ -73,10 +72,11 @@ class Outlook:
     errors: Errors
     watched: list[int]  # the entries of z that matter
     horizon: int  # it falls to what the first dream reached
-    deadline: float = math.inf
+    has_limits: bool = False  # on z
+    stop: float = math.inf  # when dreaming must end
     distrusted: bool = False  # M's error is what shortened the horizon
+    dreamt_at: float | None = None  # when the last dream ended
     _began: float = 0.0
-    _dream_seconds: float | None = None
 
     def dream(self, policy: Callable[[int, Starts], Tensor], candidates: int) -> Dreamt:
         """M's mean prediction, plus the offset by which it has lately been wrong."""
@@ -91,7 +91,10 @@ class Outlook:
             if time.perf_counter() > stop:
                 break
         z = torch.stack([x.z for x in states[1:]], 1)
-        _, spreads = Mixture.along([x.z for x in expectations]).summary()
+        if self.has_limits or isinstance(self.memory, Ensemble):
+            _, spreads = Mixture.along([x.z for x in expectations]).summary()
+        else:  # nothing reads the band, and z may be wide
+            spreads = z[..., :0]
         bands = self._end(spreads, candidates)
         return Dreamt(states, expectations, z, torch.stack(actions, 1), bands).first(self.horizon)
 
@@ -109,25 +112,26 @@ class Outlook:
     def _begin(self, candidates: int) -> tuple[Starts, Tensor, Tensor | None, float]:
         """A dream's starts, offsets and disturbances, and when it must stop."""
         self._began = time.perf_counter()
-        stop = self._began + DREAMING_SHARE * (self.deadline - self._began)
         rows = torch.arange(len(self.last) * candidates) // candidates
         known = None if self.known is None else self.known[rows]
-        is_first = self._dream_seconds is None
-        return self.now.take(rows), self.errors.offset[rows], known, stop if is_first else math.inf
+        stop = self.stop if self.dreamt_at is None else math.inf
+        return self.now.take(rows), self.errors.offset[rows], known, stop
 
     def _end(self, spreads: Tensor, candidates: int) -> Tensor:
         """The bands. They widen if this episode's errors have been larger than they allow for."""
+        is_first = self.dreamt_at is None
+        self.dreamt_at = time.perf_counter()
         bands = half_widths(self.memory, spreads)
-        if self._dream_seconds is None:
+        if is_first:
             self.horizon = self._trusted_steps(bands[::candidates])
             self.distrusted = self.horizon < bands.shape[1]
-        self._dream_seconds = time.perf_counter() - self._began
-        widening = self.errors.surprise.clamp(min=1).sqrt()
+        widening = self.errors.surprise[:, : bands.shape[2]].clamp(min=1).sqrt()
         return bands * widening.repeat_interleave(candidates, 0)[:, None]
 
     def has_time(self) -> bool:
-        """For another dream like the last."""
-        return (self._dream_seconds or 0) < DREAMING_SHARE * (self.deadline - time.perf_counter())
+        """For another iteration like the last."""
+        now = time.perf_counter()
+        return now + (now - self._began) < self.stop
 
     def _trusted_steps(self, bands: Tensor) -> int:
         """As far as M's held-out error was measured, and is less than that of guessing the mean."""

@@ -6,7 +6,9 @@ look-ahead. docs/control.md has the method.
 
 import math
 import time
+from collections import deque
 from collections.abc import Mapping
+from statistics import median
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +18,7 @@ from torch import Tensor
 from worldmodels.config.control_section import Control
 from worldmodels.config.model_sections import Plan
 from worldmodels.dreams.aims import Aims, Column
-from worldmodels.dreams.cross_entropy import CRITIC_DEPTH, Cost, CrossEntropy, Guides
+from worldmodels.dreams.cross_entropy import Cost, CrossEntropy, Guides
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.forecast import constant_inputs, is_calibrated
 from worldmodels.dreams.gauss_newton import GaussNewton
@@ -38,10 +40,10 @@ from worldmodels.models.memory import Memory, features_of
 from worldmodels.progress import log
 from worldmodels.task import Task
 
-HORIZON = 16
-CONTROL_HORIZON = 32
 LOOK_AHEAD_DEPTH = 3
-WORSE = 4
+OUTLIER = 8  # deviations, the most that one error counts for: a wild reading is soon forgotten
+RESERVE = 1.5  # times what a decision usually takes after dreaming is set aside for that
+WORSE = 4  # times as bad, and a warning is given again
 
 
 class Planning(NamedTuple):
@@ -116,6 +118,8 @@ class Planner:
         self._expected = torch.zeros(2, episodes, memory.latent_dim)  # z's mean and deviation
         self._plans = torch.zeros(episodes, 0)
         self._said: dict[str, float] = {}
+        self._timing: tuple[float | None, float] = None, math.inf  # of the decision under way
+        self._closing_seconds: deque[float] = deque(maxlen=9)  # that decisions took after dreaming
         self.steps = 0
         self.decisions: list[Decision] = []  # the latest, of the episodes that were running
         self.aim(planning)
@@ -136,18 +140,14 @@ class Planner:
         seeks_reward = rewarded and cost is None and not control.track
         # C and the critic are of the rewards, and say nothing about another aim.
         guides = self._all_guides if seeks_reward else Guides(memory.codec)
-        usual = HORIZON if guides.critic is None else CRITIC_DEPTH
-        if control.track or aims.output_limits:
-            usual = CONTROL_HORIZON
-        horizon = settings.horizon or usual
         has_few_options = sum(memory.codec.choices) <= MOST_OPTIONS
         search: Search
         if isinstance(guides.critic, DiscreteCritic) and has_few_options and not control.limits:
             search = EachOption(memory, guides, settings.horizon)
         elif cost is None and not seeks_reward and memory.codec.space.continuous:
-            search = GaussNewton(memory, aims, horizon, settings.iterations or 2)
+            search = GaussNewton(memory, aims, settings)
         else:
-            search = CrossEntropy(guides, aims, cost, settings, horizon)
+            search = CrossEntropy(guides, aims, cost, settings)
         blank = search.blank.expand(len(self._plans), *search.blank.shape)
         if (blank.shape, blank.dtype) != (self._plans.shape, self._plans.dtype):
             self._plans = blank.clone()
@@ -181,6 +181,9 @@ class Planner:
         """The actions `[E, A]` of the episodes `rows`. `disturbances` are their values after each
         coming action. The time allowed runs from when the decision `began`."""
         deadline = (began or time.perf_counter()) + self._seconds
+        stop = deadline
+        if deadline < math.inf:
+            stop -= RESERVE * median(self._closing_seconds or [self._seconds / 3])
         aims = self.aims
         outlook = Outlook(
             self._memory,
@@ -191,7 +194,8 @@ class Planner:
             self._errors_after(now, rows),
             aims.outputs if aims.control.track and aims.outputs else self._predicted,
             self._search.horizon,
-            deadline,
+            bool(aims.output_limits),
+            stop,
         )
         choice = self._search.choose(outlook, self._plans[rows])
         actions = choice.actions.float()
@@ -201,6 +205,7 @@ class Planner:
         for kept, new in zip(self._errors, outlook.errors, strict=True):
             kept[rows] = new
         self._report(outlook, choice, actions)
+        self._timing = outlook.dreamt_at, deadline
         return actions
 
     @torch.inference_mode()
@@ -209,6 +214,12 @@ class Planner:
         state, expected = self._memory.step(now.state, now.z, actions)
         self._expected[:, rows] = torch.stack(expected.z.summary())
         self.follow(actions, rows)
+        dreamt_at, deadline = self._timing
+        self._timing = None, math.inf
+        if dreamt_at is not None:
+            self._closing_seconds.append(time.perf_counter() - dreamt_at)
+        if time.perf_counter() > deadline:
+            self._say("late", "A decision took longer than plan.milliseconds.")
         return state
 
     @torch.inference_mode()
@@ -226,9 +237,11 @@ class Planner:
             # Once the offset is M's whole steady error, a set point is met exactly.
             missed = now.z - mean - offset
             missed[:, list(memory.disturbances)] = 0
-            allowed = half_widths(memory, spread[:, None])[:, 0] / BAND_DEVIATIONS
+            allowed = (half_widths(memory, spread[:, None])[:, 0] / BAND_DEVIATIONS).clamp(min=1e-6)
+            most = OUTLIER * allowed * surprise.clamp(min=1).sqrt()
+            missed = missed.clamp(-most, most)
             offset = offset + ADAPTATION * missed
-            surprise = surprise.lerp((missed / allowed.clamp(min=1e-6)).square(), ADAPTATION)
+            surprise = surprise.lerp((missed / allowed).square(), ADAPTATION)
         if (critic := self._guides.critic) is not None:
             both = features_of(memory, torch.cat([now.z, mean]), torch.cat([now.state] * 2))
             real, predicted = self._guides.value(both).chunk(2)
@@ -277,14 +290,10 @@ class Planner:
             self.decisions.append(Decision(inputs, violations, outlook.horizon, outside[row]))
         if any(outside) and aims.control.has_aims:
             self._say("outside", "This step is unlike M's data, so its forecast is a guess.")
-        if outlook.last.isnan().any() and np.isfinite(aims.rate).any():
-            self._say("rate", "No rate limits the first action. Give act() the inputs `applied`.")
         if outlook.horizon < self._search.horizon:
             cause = "M's held-out error" if outlook.distrusted else "plan.milliseconds"
             steps = f"{outlook.horizon} steps ahead, not {self._search.horizon}"
             self._say(cause, f"{cause} lets the planner look only {steps}.")
-        if time.perf_counter() > outlook.deadline:
-            self._say("late", "A decision took longer than plan.milliseconds.")
 
     def _say(self, subject: str, warning: str, size: float = 1.0) -> None:
         """Once in an episode, and again if it becomes much worse."""
