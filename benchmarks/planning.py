@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--runs", type=Path, default=Path("data/runs"), help="holds TASK/")
-    parser.add_argument("--seed", type=int, default=1000, help="of the first episode")
+    parser.add_argument("--seed", type=int, default=2000, help="of the first episode")
     parser.add_argument("--episodes", type=int, default=50)
     options = parser.parse_args()
     seeds = range(options.seed, options.seed + options.episodes)

@@ -7,7 +7,6 @@ So a task that needs feedback at every step still gets it.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +26,13 @@ from worldmodels.models.critic import Critic
 from worldmodels.models.ensemble import Ensemble
 from worldmodels.models.memory import features_of
 
+HORIZON = 16
+CRITIC_DEPTH = 3
+CANDIDATES = 128
+ITERATIONS = 2
+ELITE_SHARE = 1 / 12
+SCALES = (0.1, 1.2)  # of a candidate's changes, in halves of an action's range
+CARRY = 0.8  # of the last decision's plan
 CORRELATION = 0.8  # of a candidate's changes from one step to the next
 FOLLOW_CHANCES = (0.3, 0.95)  # that a discrete candidate keeps the plan's choice at a step
 # The best of many candidates is often only the largest error. So a change to C, squared, must
@@ -35,20 +41,6 @@ CHANGE_PENALTY = 2.0
 
 # From what is imagined and the actions [B, T, A] that lead to it, to [B] or [B, T].
 Cost = Callable[[Trajectory, Tensor], Tensor]
-
-
-class Style(NamedTuple):
-    horizon: int
-    candidates: int
-    iterations: int
-    scales: tuple[float, float]  # of the changes, in halves of an action's range
-    elite_share: float
-    carry: float  # of the last decision's plan
-
-
-WIDE = Style(16, 128, 2, (0.1, 1.2), 1 / 12, 0.8)
-# A critic is right only around the C that it was trained with.
-NEAR = Style(4, 25, 1, (0.1, 0.3), 1 / 4, 0.0)
 
 
 @dataclass(frozen=True)
@@ -79,25 +71,22 @@ class CrossEntropy:
         self._guides = guides
         self._aims = aims
         self._cost = cost
-        self._is_near = guides.critic is not None and not aims.output_limits
-        self._style = NEAR if self._is_near else WIDE
-        self._candidates = settings.candidates or self._style.candidates
-        self._iterations = settings.iterations or self._style.iterations
+        self._settings = settings
         self._continuous = guides.codec.space.continuous
         self._rng = seeding.generator("plan")
-        self.horizon = settings.horizon or self._style.horizon
+        sees_far = guides.critic is None or aims.output_limits
+        self.horizon = settings.horizon or (HORIZON if sees_far else CRITIC_DEPTH)
         size = guides.codec.n_outputs if self._continuous else guides.codec.space.dim
         self.blank = torch.full((self.horizon, size), 0.0 if self._continuous else torch.nan)
 
     def choose(self, outlook: Outlook, plans: Tensor) -> Choice:
         episodes = torch.arange(len(plans))
-        elites = max(round(self._style.elite_share * self._candidates), 2)
+        count = self._settings.candidates or CANDIDATES
+        elites = max(round(ELITE_SHARE * count), 2)
         best = centre = plans
-        for iteration in range(self._iterations):
-            tried = self._around(centre, 0.6**iteration)
-            tried[:, 0] = self.blank
-            if iteration or self._style.carry:
-                tried[:, 1], tried[:, 2] = best, centre
+        for iteration in range(self._settings.iterations or ITERATIONS):
+            tried = self._around(centre, count, 0.6**iteration)
+            tried[:, :3] = torch.stack([self.blank.expand_as(best), best, centre], 1)
             dreamt, features = self._dream(outlook, tried.flatten(0, 1))
             scores, infinite = self._scores(outlook, dreamt, features, tried.flatten(0, 1))
             excess = self._aims.excess(dreamt.z, dreamt.half_widths)
@@ -108,24 +97,19 @@ class CrossEntropy:
             centre = elite.mean(1) if self._continuous else best
             if not outlook.has_time():
                 break
-        rows = episodes * self._candidates + order[:, 0]
+        rows = episodes * count + order[:, 0]
         if (infinite[rows] == self.horizon).any():
             raise WorldModelsError(
                 "cost is infinite for every plan, so none can be preferred. Let it grow with the "
                 "harm, or state the limit with load_agent(..., limits=...)."
             )
-        actions = dreamt.actions[rows, 0]
-        if self._is_near and self._continuous:
-            # The elite's errors partly cancel in their mean.
-            actions = self._actions(features[0][:: self._candidates], centre[:, 0])
-        carried = best[:, 1:] * (self._style.carry if self._continuous else 1)
+        carried = best[:, 1:] * (CARRY if self._continuous else 1)
         following = torch.cat([carried, self.blank[:1].expand(len(plans), -1, -1)], 1)
-        return Choice(actions, following, excess[rows], infinite[rows])
+        return Choice(dreamt.actions[rows, 0], following, excess[rows], infinite[rows])
 
-    def _around(self, plans: Tensor, reach: float) -> Tensor:
+    def _around(self, plans: Tensor, count: int, reach: float) -> Tensor:
         """Candidates `[E, candidates, T, N]`, from timid ones to bold ones."""
         rng = self._rng
-        count = self._candidates
         shape = count, *self.blank.shape
         if self._continuous:
             noise = rng.standard_normal(shape, np.float32)
@@ -135,10 +119,8 @@ class CrossEntropy:
                 )
             if self._aims.output_limits:  # a slow machine answers only to a steady change
                 noise[::4] = noise[::4, :1]
-            scales = reach * np.geomspace(*self._style.scales, count, dtype=np.float32)
+            scales = reach * np.geomspace(*SCALES, count, dtype=np.float32)
             noise *= scales[:, None, None]
-            if self._is_near:  # in opposite pairs, so that their mean has no drift of its own
-                noise[2::2] = -noise[1:-1:2]
             return (plans[:, None] + torch.from_numpy(noise)).clamp(-2, 2)
         low, high = (bound.astype(int) for bound in self._guides.codec.space.bounds)
         choices = rng.integers(low, high, shape, endpoint=True).astype(np.float32)
@@ -157,7 +139,8 @@ class CrossEntropy:
     def _dream(self, outlook: Outlook, plans: Tensor) -> tuple[Dreamt, list[Tensor]]:
         """And the features before each action."""
         features = []
-        last = outlook.last.repeat_interleave(self._candidates, 0)
+        count = len(plans) // len(outlook.last)
+        last = outlook.last.repeat_interleave(count, 0)
 
         def policy(t: int, now: Starts) -> Tensor:
             nonlocal last
@@ -168,7 +151,7 @@ class CrossEntropy:
                 last = actions = torch.from_numpy(allowed).float()
             return actions
 
-        return outlook.dream(policy, self._candidates), features
+        return outlook.dream(policy, count), features
 
     def _actions(self, features: Tensor, changes: Tensor) -> Tensor:
         codec = self._guides.codec
@@ -182,13 +165,14 @@ class CrossEntropy:
     ) -> tuple[Tensor, Tensor]:
         """`[B]`, and the count of steps that each leaves out because their cost is infinite."""
         guides = self._guides
+        count = len(plans) // len(outlook.last)
         infinite = torch.zeros(len(plans))
         if self._cost is not None:
             costs = _costs(self._cost, dreamt, self.horizon)
             infinite = costs.isinf().sum(1) * (self.horizon // costs.shape[1])
             scores = -costs.nan_to_num(posinf=0).sum(1)
         elif guides.controller is None:
-            last = outlook.last.repeat_interleave(self._candidates, 0)
+            last = outlook.last.repeat_interleave(count, 0)
             residuals = self._aims.residuals(dreamt.z, dreamt.actions, last, outlook.step)
             scores = -residuals.square().sum(1)
         elif guides.critic is None:
@@ -196,7 +180,7 @@ class CrossEntropy:
         else:
             scores = self._values(outlook, dreamt, features, plans)
         if isinstance(outlook.memory, Ensemble):
-            scores = _doubted(scores, dreamt.half_widths[..., outlook.watched], self._candidates)
+            scores = _doubted(scores, dreamt.half_widths[..., outlook.watched], count)
         return scores, infinite
 
     def _values(
@@ -205,7 +189,7 @@ class CrossEntropy:
         """As the look-ahead values a choice, less the penalty for changing C's actions."""
         guides = self._guides
         assert guides.critic is not None
-        depth = outlook.horizon if self._is_near else min(outlook.horizon, NEAR.horizon)
+        depth = min(outlook.horizon, CRITIC_DEPTH) if self._aims.output_limits else outlook.horizon
         future = dreamt.first(depth).trajectory()
         values = guides.critic(torch.stack(features[:depth], 1), dreamt.actions[:, :depth])
         beyond = guides.value(features_of(outlook.memory, *future.state))
@@ -213,7 +197,8 @@ class CrossEntropy:
         rewards = guides.objective.counted(future.reward)
         worth = mean_over_depths(rewards, discounts, [*values.unbind(1), beyond])
         changes = plans.square() if self._continuous else plans.isfinite().float()
-        error = guides.critic.scale * outlook.errors.value.repeat_interleave(self._candidates)
+        count = len(plans) // len(outlook.last)
+        error = guides.critic.scale * outlook.errors.value.repeat_interleave(count)
         return worth - CHANGE_PENALTY * error * changes[:, :depth].mean(2).sum(1)
 
 

@@ -18,11 +18,12 @@ from torch import Tensor
 from worldmodels.config.control_section import Control
 from worldmodels.config.model_sections import Plan
 from worldmodels.dreams.aims import Aims, Column
-from worldmodels.dreams.cross_entropy import Cost, CrossEntropy, Guides
+from worldmodels.dreams.cross_entropy import CRITIC_DEPTH, Cost, CrossEntropy, Guides
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.forecast import constant_inputs, is_calibrated
 from worldmodels.dreams.gauss_newton import GaussNewton
 from worldmodels.dreams.look_ahead import MOST_OPTIONS, LookAhead, Looking
+from worldmodels.dreams.near_c import NearC
 from worldmodels.dreams.outlook import (
     ADAPTATION,
     BAND_DEVIATIONS,
@@ -40,7 +41,6 @@ from worldmodels.models.memory import Memory, features_of
 from worldmodels.progress import log
 from worldmodels.task import Task
 
-LOOK_AHEAD_DEPTH = 3
 OUTLIER = 8  # deviations, the most that one error counts for: a wild reading is soon forgotten
 RESERVE = 1.5  # times what a decision usually takes after dreaming is set aside for that
 WORSE = 4  # times as bad, and a warning is given again
@@ -79,7 +79,7 @@ class EachOption:
 
     def __init__(self, memory: Memory, guides: Guides, depth: int | None) -> None:
         assert isinstance(guides.critic, DiscreteCritic)
-        looking = guides.looking or Looking(LOOK_AHEAD_DEPTH, guides.objective.discount, 1.0, True)
+        looking = guides.looking or Looking(CRITIC_DEPTH, guides.objective.discount, 1.0, True)
         self.horizon = depth or looking.depth
         self._look_ahead = LookAhead(memory, guides.critic, looking._replace(depth=self.horizon))
         self._guides = guides
@@ -141,11 +141,14 @@ class Planner:
         # C and the critic are of the rewards, and say nothing about another aim.
         guides = self._all_guides if seeks_reward else Guides(memory.codec)
         has_few_options = sum(memory.codec.choices) <= MOST_OPTIONS
+        continuous = memory.codec.space.continuous
         search: Search
         if isinstance(guides.critic, DiscreteCritic) and has_few_options and not control.limits:
             search = EachOption(memory, guides, settings.horizon)
-        elif cost is None and not seeks_reward and memory.codec.space.continuous:
+        elif cost is None and not seeks_reward and continuous:
             search = GaussNewton(memory, aims, settings)
+        elif guides.critic is not None and continuous and not aims.output_limits:
+            search = NearC(guides, aims, cost, settings)
         else:
             search = CrossEntropy(guides, aims, cost, settings)
         blank = search.blank.expand(len(self._plans), *search.blank.shape)
