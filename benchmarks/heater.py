@@ -270,7 +270,7 @@ def trained(seed, log):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("logs", nargs="*", type=int, default=[1, 2, 3], help="each log's seed")
+    parser.add_argument("logs", nargs="*", type=int, default=[1, 2], help="each log's seed")
     parser.add_argument("--runs", type=int, default=50)
     options = parser.parse_args()
     seeds = range(FIRST_SEED, FIRST_SEED + options.runs)
