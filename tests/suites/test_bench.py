@@ -16,7 +16,8 @@ from worldmodels.pipeline import loop
 from worldmodels.store import metrics
 from worldmodels.suites import results
 from worldmodels.suites import run as suite_run
-from worldmodels.suites.protocol import SUITES
+from worldmodels.suites.protocol import SUITES, Settings
+from worldmodels.workers import jobs
 
 BOTH = {"tasks": ["Harvest", "Ledge"], "seeds": [0, 1]}
 
@@ -164,6 +165,35 @@ def test_a_run_that_fails_is_named_and_the_others_go_on(whole, monkeypatch, capl
     assert not Path("suite/summary.csv").exists()
 
 
+def test_an_error_of_any_kind_ends_only_its_own_run(monkeypatch, caplog):
+    def exhausted(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr(suite_run.running, "train", exhausted)
+    with pytest.raises(WorldModelsError, match="2 of 2 runs failed"):
+        bench("suite", seeds=[0, 1])
+    assert "in exhausted\n" in caplog.text and "MemoryError" in caplog.text
+
+
+def test_a_clusters_worker_keeps_a_finished_run_that_nobody_waits_for(whole):
+    def ended(_):
+        raise WorldModelsError("The command has ended.")
+
+    kept = shutil.copytree(whole[0] / "Ledge/seed0", cache_folder() / "suites/name")
+    settings = Settings.of(TOY, **SMALL)
+    job = suite_run.SuiteRun(TOY, settings, "Ledge", 0, Path("unused"), "cpu", "name")
+    with jobs.listening(ended), pytest.raises(WorldModelsError, match="has ended"):
+        job()
+    scores = (kept / "scores.json").read_bytes()
+    assert job().files["scores.json"] == scores and not kept.exists()
+
+
+def test_a_trained_agent_in_the_first_round_is_a_departure():
+    key = "general.generating_agent"
+    found = [Settings.of(TOY, None, None, {key: x}).departures() for x in ("random", "expert")]
+    assert found == [[], [f"{key} = 'expert'"]]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -175,6 +205,8 @@ def test_a_run_that_fails_is_named_and_the_others_go_on(whole, monkeypatch, capl
         ({"workers": 0}, "workers must be"),
         ({"overrides": {"run.steps": 5}}, "--steps takes the place"),
         ({"overrides": {"es_training.validation_episodes": 5}}, "protocol fixes"),
+        ({"overrides": {"vae_training.ckpt_path": "../../../mine"}}, "protocol fixes"),
+        ({"overrides": {"plan.horizon": 5}}, "no effect on a suite"),
         ({"overrides": {"run.colour": 5}}, "run.colour"),
     ],
 )

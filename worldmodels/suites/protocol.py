@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, PositiveInt
 
+from worldmodels.agents.explorers import EXPLORERS
 from worldmodels.config.loading import load
 from worldmodels.errors import WorldModelsError
 from worldmodels.runs.starting import Observe
@@ -34,6 +35,9 @@ OPTIONS = {
     "general.seed": "--seeds",
     "general.game_name": "--tasks",
 }
+# Runs would share a file outside their folders, and the first to end would delete it.
+FILE_KEYS = (".ckpt_path", ".mind_path", ".logs_dir")
+UNREAD_SECTIONS = ("finish.", "plan.", "control.", "play.")
 # A score with one of these changed is of another task than the published scores are.
 TASK_KEYS = (
     "general.env_kwargs",
@@ -42,6 +46,9 @@ TASK_KEYS = (
     "general.render",
     "general.state_shape",
     "general.read",
+    "general.observation_key",
+    "general.crop_range",
+    "recording.reset_options",
     "run.eval_kwargs",
 )
 
@@ -124,8 +131,10 @@ class Settings(BaseModel):
         for key in overrides:
             if key in OPTIONS:
                 raise WorldModelsError(f"In a suite, {OPTIONS[key]} takes the place of {key}.")
-            if key in FIXED:
+            if key in FIXED or key.endswith(FILE_KEYS):
                 raise WorldModelsError(f"A suite's protocol fixes {key}. Leave it out.")
+            if key.startswith(UNREAD_SECTIONS):
+                raise WorldModelsError(f"{key} has no effect on a suite. Leave it out.")
         values = load({}, overrides).config.flat()  # or a mistake in them is raised
         named = {key: values[key] if callable(x) else x for key, x in overrides.items()}
         return cls(suite=suite.name, steps=steps, episodes=episodes, overrides=named)
@@ -137,5 +146,8 @@ class Settings(BaseModel):
     def departures(self) -> list[str]:
         """From the protocol of the published scores."""
         found = [f"{self.steps:,} steps in place of {STEPS:,}"] if self.steps != STEPS else []
-        changed = self.overrides.items()
-        return found + [f"{key} = {x!r}" for key, x in changed if key.startswith(TASK_KEYS)]
+        for key, value in self.overrides.items():
+            is_taught = key == "general.generating_agent" and value not in EXPLORERS
+            if is_taught or key.startswith(TASK_KEYS):
+                found.append(f"{key} = {value!r}")
+        return found

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -98,8 +99,12 @@ class SuiteRun:
                     _Training(self, run, began).finish()
                 except WorldModelsError as error:
                     return Outcome({}, str(error))
+                except Exception:  # such as a lack of memory
+                    return Outcome({}, traceback.format_exc().rstrip())
             if self.remote_name is None:
                 return Outcome({})
+            # This raises if the command has ended, and the run then stays here for the next one.
+            jobs.tell((str(self), self.settings.steps))
             logs = [f"logs/{path.name}" for path in folder.glob("logs/*.csv")]
             names = [*logs, RUN_FILE, CONFIG_FILE, AGENT_FILE, SCORES_FILE]
             files = {name: (folder / name).read_bytes() for name in names}
