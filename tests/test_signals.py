@@ -12,7 +12,7 @@ import worldmodels
 from tests.general.tasks import SMALL
 from tests.toy import QUICK, printed_by
 from worldmodels import WorldModelsError
-from worldmodels.envs.named import observation_by_name
+from worldmodels.envs.named import actions_by_name, observation_by_name
 from worldmodels.episode import Ending, Episode
 from worldmodels.models.disturbances import disturbance_entries
 from worldmodels.models.multi_view import MultiView
@@ -252,6 +252,30 @@ def test_signals_are_found_beside_a_camera():
     assert np.array_equal(pack(views, given), found[0])
     vision = MultiView(views, [Vision((16, 16, 3), 4), Numbers((3,), 3)])
     assert disturbance_entries(vision, signals) == [4 + 2]
+
+
+class Series:
+    """As much of a pandas row as counts: it has labels, and is an array but no `Mapping`."""
+
+    def __init__(self, values):
+        self._values = values
+        self.keys = values.keys
+
+    def __getitem__(self, label):
+        return self._values[label]
+
+    def __array__(self, *_, **__):
+        return np.array(list(self._values.values()))
+
+
+def test_a_pandas_row_is_read_by_its_labels_and_not_in_its_order():
+    row = Series({name: LOG[name][0] for name in reversed(LOG)})
+    assert np.allclose(observation_by_name(TASK, row), TABLE[0, :3])
+    assert np.allclose(actions_by_name(TASK, row).numpy(), TABLE[0, 3:])
+    with pytest.raises(WorldModelsError, match="no value for"):
+        observation_by_name(TASK, Series({"air": 1, "x": 2, "y": 3}))
+    unlabelled = Series(dict(enumerate(TABLE[0, :3])))
+    assert observation_by_name(TASK, unlabelled) is unlabelled
 
 
 def test_a_v_that_would_compress_a_disturbance_is_refused():

@@ -18,6 +18,7 @@ def observation_by_name(task: Task, observation: Any, axes: int = 0) -> Any:
 
     Names that the model does not use are left alone, so that a whole row of a log will do.
     """
+    observation = _by_label(task, observation)
     if not isinstance(observation, Mapping):
         return observation
     shapes = {view.name: view.raw_shape for view in task.readings}
@@ -36,6 +37,7 @@ def observation_by_name(task: Task, observation: Any, axes: int = 0) -> Any:
 
 def actions_by_name(task: Task, actions: Any, axes: int = 0) -> Any:
     """`[..., A]` of a mapping, with `axes` batch axes. Gradients pass through."""
+    actions = _by_label(task, actions)
     if not isinstance(actions, Mapping):
         return actions
     if not (signals := with_role(task.signals, "action")):
@@ -58,6 +60,14 @@ def values_of(name: str, given: Any, axes: int) -> Tensor:
     if not values.float().isfinite().all():
         raise WorldModelsError(f"{name!r} holds NaN, infinity or a number too large for float32.")
     return values.reshape((1,) * (axes - values.ndim) + values.shape)
+
+
+def _by_label(task: Task, given: Any) -> Any:
+    """A pandas row is no `Mapping`. As an array, it would be read in the order of its columns."""
+    if isinstance(given, Mapping) or not hasattr(given, "keys"):
+        return given
+    names = {signal.name for signal in task.signals}
+    return given if names.isdisjoint(given.keys()) else dict(given)
 
 
 def _stacked(signals: Sequence[Signal], given: Mapping[str, Any], axes: int) -> Tensor:
