@@ -13,12 +13,13 @@ import onnxruntime
 import pytest
 import safetensors.numpy
 import torch
+from click.testing import CliRunner
 
 import worldmodels
 from tests.general.sights import Robot
 from tests.toy import QUICK, printed_by, toy
 from tests.toy_kinds import PartlyFrozen, WhollyFrozen
-from worldmodels import WorldModelsError
+from worldmodels import WorldModelsError, cli
 from worldmodels.models import kinds
 from worldmodels.models.dinov2 import Dinov2
 from worldmodels.store import weights
@@ -193,6 +194,11 @@ def test_numbers_alone_are_refused():
     Path("log.csv").write_text("obs,action\n" + "\n".join(f"{n % 7}.5,{n}.5" for n in range(40)))
     with pytest.raises(WorldModelsError, match="needs images"):
         worldmodels.run("log.csv", "run", overrides=PRETRAINED, **QUICK)
+
+
+def test_the_option_does_not_overrule_a_setting():
+    command = "run logs --encoder tiny --set vae_training.kind=colours"
+    assert "--set vae_training.kind, not both" in CliRunner().invoke(cli.wm, command).stderr
 
 
 def test_a_name_goes_to_the_hubs_client(monkeypatch):

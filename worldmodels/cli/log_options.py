@@ -59,11 +59,14 @@ ENCODER = click.option(
 )
 
 
-def encoder_assignments(encoder: str | None) -> tuple[str, ...]:
-    """The settings that `--encoder` stands for."""
+def with_encoder(assignments: tuple[str, ...], encoder: str | None) -> tuple[str, ...]:
+    """With the settings that `--encoder` stands for."""
     if encoder is None:
-        return ()
-    return "vae_training.kind=pretrained", f"vae_training.kind_kwargs.model={json.dumps(encoder)}"
+        return assignments
+    own = {"vae_training.kind": "pretrained", "vae_training.kind_kwargs.model": encoder}
+    if twice := own.keys() & {each.partition("=")[0].strip() for each in assignments}:
+        raise click.UsageError(f"Give --encoder or --set {min(twice)}, not both.")
+    return *assignments, *(f"{key}={json.dumps(value)}" for key, value in own.items())
 
 
 def import_options(command: Command) -> Command:

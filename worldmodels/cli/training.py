@@ -13,7 +13,7 @@ from worldmodels.cli.group import (
     common,
     wm,
 )
-from worldmodels.cli.log_options import ENCODER, encoder_assignments, import_options
+from worldmodels.cli.log_options import ENCODER, import_options, with_encoder
 from worldmodels.config.methods import METHODS
 
 
@@ -49,7 +49,7 @@ def run(subject: str | None, encoder: str | None, **options: Any) -> None:
     if subject is not None and options["config"] is not None:
         raise click.UsageError("Give an ENV_ID or logs, or -c, not both. --set changes a setting.")
     options["config"] = subject or options["config"]
-    options["assignments"] += encoder_assignments(encoder)
+    options["assignments"] = with_encoder(options["assignments"], encoder)
     whole = call("run", **options)
     for result in whole.get("runs", [whole]):
         if "seed" in result:

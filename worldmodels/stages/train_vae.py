@@ -143,7 +143,8 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
             weights.save(run.vae, saved or Weights("vae", checkpoints.arrays_of(model), meta))
             return run.vae
         if saved is None and not at_round(settings.epochs, run.round):
-            log.warning("V stays untrained, since vae_training.epochs is 0.")
+            part = "V" if frozen is None else "V's decoder"
+            log.warning(f"{part} stays untrained, since vae_training.epochs is 0.")
         pictures = Reconstructions(next(held_out.epoch(0)), run.file(settings.logs_dir) / "vae")
         steps = settings.steps_per_epoch or len(train)
 
@@ -188,7 +189,9 @@ def train_vae(run: RunFolder, recordings: Sequence[Path] = ()) -> Path:
         )
         if settings.pictures:
             pictures.on_epoch_end(checkpoints.vae_from(run.load("vae")), "best")
-        if not figures["active_dims"]:
+        if not figures["active_dims"] and frozen is not None:
+            log.warning("V finds nothing that moves in the held-out frames.")
+        elif not figures["active_dims"]:
             log.warning(
                 "The VAE has collapsed: its latents say nothing about the frames. "
                 "Train it for longer, or lower vae_training.kl_weight."
