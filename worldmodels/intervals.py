@@ -62,6 +62,14 @@ def of_means(values: np.ndarray) -> np.ndarray:
     return np.stack([values.mean(0) - half, values.mean(0) + half])
 
 
+def of_another(values: Numbers) -> tuple[float, float]:
+    """Student's prediction interval, for one more value like these two or more."""
+    mean = float(np.mean(values))
+    _, high = of_means(np.asarray(values, float))
+    half = float(high - mean) * math.sqrt(len(values) + 1)
+    return mean - half, mean + half
+
+
 def of_difference(values: Numbers, baseline: Numbers) -> tuple[float, float] | None:
     """Welch's, of the mean of `values` less that of `baseline`. Each needs two values."""
     from scipy.stats import ttest_ind

@@ -30,6 +30,7 @@ from worldmodels.runs.trained import TrainedRun
 from worldmodels.runs.viewer import Viewer
 from worldmodels.seeding import unseen_seeds
 from worldmodels.stages.compare import compare as compare_stage
+from worldmodels.stages.estimate import estimate, require_aim
 from worldmodels.stages.evaluate import evaluate as evaluate_stage
 from worldmodels.stages.film_dream import film_dream
 from worldmodels.stages.init import write_starter
@@ -76,12 +77,18 @@ def evaluate(
     Or score its `latest` V, M and C, or another `agent`: an explorer's name or a run folder.
     The first episode can go to a `video`, a GIF or MP4; `render` shows them all in a window.
     With `plan`, it acts by searching in M at each decision.
+    A run with no simulator gets an `estimate` from models that the agent did not train in.
     """
     first_seed = take_seed(options)
     run_dir = run_or_pretrained(config, run_dir, pretrained, latest)
     with opened(config, run_dir, options, only=Affects.SCORE) as folder:
         if agent is not None and latest:
             raise WorldModelsError("Choose the latest agent or another one, not both.")
+        is_from_logs = folder.config.method.is_world_model and not folder.config.general.game_name
+        if is_from_logs:
+            require_aim(folder)
+            if video is not None or render:
+                raise WorldModelsError("There is no simulator to show. `wm dream` films M.")
         own: Callable[[], Weights] = folder.latest_agent if latest else folder.best_agent
         plan = plan or (agent is None and folder.config.control.has_aims)
         if plan and agent is None:
@@ -90,6 +97,8 @@ def evaluate(
         if not isinstance(player, str):
             player = with_search(folder, player, options)
         planning = planning_of(folder) if plan else None
+        if is_from_logs:
+            return estimate(folder, player, episodes, first_seed, planning)
         return evaluate_stage(
             folder, player, episodes, first_seed, video=as_path(video), render=render, plan=planning
         )

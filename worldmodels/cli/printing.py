@@ -17,6 +17,10 @@ def as_json_text(result: dict[str, Any]) -> str:
 
 
 def score_text(result: dict[str, Any]) -> str:
+    if "trust" in result:
+        from worldmodels.reporting.estimate import in_words
+
+        return "\n".join(in_words(result))
     score = f"{result['env_id']}: {plus_minus(result['mean'], result['std'])}"
     lines = [f"{score} over {result['episodes']} episodes"]
     if limit := result["max_episode_steps"]:

@@ -1,6 +1,7 @@
 """The commands that record and train."""
 
 import re
+import shlex
 from typing import Any
 
 import click
@@ -63,6 +64,9 @@ def run(subject: str | None, encoder: str | None, **options: Any) -> None:
             )
         if "forecast" in result:
             click.echo(forecast_text(result["forecast"]))
+            if "controller" not in result:
+                folder = shlex.quote(result["run_dir"])
+                click.echo(f"`wm eval -d {folder}` estimates how good the controller is.")
         if result.get("stopped_early"):
             click.echo("It stopped early, at run.stop_at. --steps carries it on.")
         made = "V, M and their" if "controller" in result else "The agent and its"

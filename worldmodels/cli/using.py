@@ -41,7 +41,7 @@ def play(**options: Any) -> None:
 @JSON
 @common
 def evaluate(as_json: bool, **options: Any) -> None:
-    """Score the agent on the stock environment."""
+    """Score the agent, or with no simulator estimate its score."""
     from worldmodels.cli.printing import as_json_text, score_text
 
     result = call("evaluate", **options)

@@ -44,9 +44,14 @@ ENSEMBLE: Values = {
     "rnn_training.validation_fraction": 0.2,
 }
 LOG_EPOCHS = 20  # at most: the held-out loss stops it
-LOG_CONTROL_UPDATES = 2400
+LOG_CONTROL_UPDATES = 1500
 # Where the defaults depend on M's kind.
-FOLLOW_MEMORY_KIND = ("rnn_training.", "ac_training.updates", "ac_training.dreams", "run.rounds")
+FOLLOW_MEMORY_KIND = (
+    "rnn_training.",
+    "ac_training.updates",
+    "ac_training.entropy_gap",
+    "run.rounds",
+)
 
 
 def derived_defaults(config: "Config", kept: Mapping[str, Any]) -> Values:
@@ -75,7 +80,7 @@ def derived_defaults(config: "Config", kept: Mapping[str, Any]) -> Values:
         values |= ENSEMBLE
     if not general.game_name:
         # A file's last episodes need not be its best.
-        values |= {"rnn_training.recent": 0.0, "ac_training.recency": 0.0}
+        values["rnn_training.recent"] = 0.0
         values |= {"recording.steps": None, "run.rounds": steps // _round_steps(steps)}
         return values | _for_logs(config) if is_ensemble else values
     if from_pixels:
@@ -134,7 +139,7 @@ def _for_logs(config: "Config") -> Values:
         "rnn_training.steps_per_epoch": None,
         "rnn_training.sequence_len": 0,
         "ac_training.updates": LOG_CONTROL_UPDATES // max(rounds, 1),
-        "ac_training.dreams": 64,
+        "ac_training.entropy_gap": [1.0, 1.0],
     }
 
 

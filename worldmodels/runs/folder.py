@@ -68,6 +68,8 @@ class RunFolder:
         self.learner_state = self.path / "resume/learner.safetensors"
         self.validated_best = self.path / "agent.validated.safetensors"
         self.evaluation = self.path / "evaluation.json"
+        self.judges = self.path / "judges.safetensors"
+        self.estimate = self.path / "estimate.json"
         self.learning_curve = self.path / "learning_curve.png"
         self.report = self.path / "report.html"
         self.viewer = self.path / "viewer.safetensors"

@@ -33,10 +33,14 @@ BYTES_AT_ONCE = 100_000_000
 
 
 def load_history(
-    run: RunFolder, latents: Sequence[Path] = (), vae_path: Path | None = None
+    run: RunFolder,
+    latents: Sequence[Path] = (),
+    vae_path: Path | None = None,
+    *,
+    whole: bool = False,
 ) -> History:
-    """Every episode. With no simulator to play new ones, some steps are held out, unless M's
-    members do that among themselves."""
+    """Every episode. With no simulator to play new ones, some steps are held out, unless it is to
+    be `whole`, or M's members do that among themselves."""
     latents = latents or [require(run.latents, "convert")]
     vae = run.load("vae", vae_path)
     for path in latents:
@@ -51,7 +55,7 @@ def load_history(
         else:
             split = split_episodes(files, run.config.rnn_training.validation_fraction)
             require_held_out(split, files, "Training")
-        if run.config.cross_validates:
+        if whole or run.config.cross_validates:
             split = Split(whole_episodes(files), [])
         if not split.train:
             raise WorldModelsError(f"{latents[0]} has no episode. Add some with `wm record`.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from worldmodels.errors import WorldModelsError
 from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.planning import agent_to_plan_with
 from worldmodels.store.metrics import best_row, column
 
 CLOSING = ("evaluate", "report")
@@ -48,4 +49,13 @@ def closing_evaluation(run: RunFolder) -> dict[str, Any] | None:
         scores = json.loads(run.evaluation.read_bytes())
         if scores["agent"] == run.best_agent().identity and np.isfinite(scores["mean"]):
             return dict(scores)
+    return None
+
+
+def stored_estimate(run: RunFolder) -> dict[str, Any] | None:
+    """What `wm eval` last found with no simulator, if that was of the best agent."""
+    with suppress(OSError, ValueError, KeyError, TypeError, WorldModelsError):
+        figures = json.loads(run.estimate.read_bytes())
+        if figures["agent"] == agent_to_plan_with(run).identity:
+            return dict(figures)
     return None

@@ -10,10 +10,12 @@ from worldmodels.plots.learning_curve import learning_curve, published_scores
 from worldmodels.reporting import charts, sections
 from worldmodels.reporting.advice import NO_REWARDS, findings
 from worldmodels.reporting.assessment import HORIZON, Assessment, assess
+from worldmodels.reporting.estimate import in_words
 from worldmodels.reporting.examination import Examination, examine
 from worldmodels.reporting.page import Page
 from worldmodels.reporting.verdict import reach, remarks
 from worldmodels.runs.folder import RunFolder
+from worldmodels.runs.progress import stored_estimate
 from worldmodels.runs.trained import TrainedRun
 from worldmodels.signals import number_label, seconds_text, with_role
 from worldmodels.store.metrics import best_row, column
@@ -42,6 +44,8 @@ def write_report(
         page.text(" ".join(remark.text for remark in remarks(evidence.forecasts)))
     if not (evidence.has_simulator or evidence.has_signal):
         page.text(" ".join(NO_REWARDS))
+    if not evidence.has_simulator:
+        _show_estimate(page, run, has_controller=evidence.has_signal)
     page.heading("What looks weak")
     weaknesses = findings(found.evidence)
     for finding in weaknesses:
@@ -96,6 +100,15 @@ def write_report(
             "M should stay under all three baselines. Where it meets them, the dream is a guess.",
         )
     return sections.write(page, run, output)
+
+
+def _show_estimate(page: Page, run: RunFolder, *, has_controller: bool) -> None:
+    if (figures := stored_estimate(run)) is not None:
+        page.heading("The check")
+        for line in in_words(figures):
+            page.text(line)
+    elif has_controller:
+        page.text("The controller has not been checked: run `wm eval`, and then `wm report`.")
 
 
 def _show_v(page: Page, found: Examination, section: Callable[[str, str], None]) -> None:

@@ -65,6 +65,12 @@ class Dreamt(NamedTuple):
     discounts: Tensor  # [B, T]
 
 
+class Improvement(NamedTuple):
+    returns: Tensor  # [B, T + 1]
+    entropy: Tensor
+    loss: Tensor  # C's
+
+
 class ActorCritic:
     def __init__(
         self,
@@ -92,13 +98,15 @@ class ActorCritic:
         # With no dream, or where it only looks ahead, the critic chooses and C follows it.
         self._is_greedy = self._is_discrete and bool(settings.look_ahead or not settings.horizon)
 
-    def update(self, rng: np.random.Generator) -> Tensor:
-        """One step for every network. Gives the mean of the critic's targets, and C's entropy."""
+    def update(self, rng: np.random.Generator, further: Tensor | float = 0.0) -> Tensor:
+        """One step for every network. Gives the mean of the critic's targets, and C's entropy.
+        A `further` loss is added to C's."""
         real = self._experience.draw(self._settings.dreams, rng)
         dreamt = self._dream(real.starts, rng)
         reached = pad(dreamt.discounts.detach().cumprod(1), (1, 0), value=1)
         improve = self._imitate_critic if self._is_greedy else self._ascend_returns
-        returns, entropy = improve(dreamt, reached / reached.sum())
+        returns, entropy, loss = improve(dreamt, reached / reached.sum())
+        self._controller.step(loss + further)
         shortfall = self._exploration.target_entropy(self._goal.entropy_gap) - entropy
         self._log_temperature.add_(TEMPERATURE_ADAPTATION * shortfall.clamp(-1, 1))
         self._log_temperature.clamp_(*LOG_TEMPERATURES)
@@ -114,6 +122,16 @@ class ActorCritic:
     def appraise(self, features: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The values of those `actions`, and of C's own."""
         return self._value(features, actions), self._own_value(features)
+
+    def cloning_loss(self, real: RealSteps) -> Tensor:
+        """The cross-entropy of the recorded choices, or the squared error in [-1, 1]."""
+        codec = self._memory.codec
+        mask = real.steps.mask
+        outputs = self._controller.model(real.features[:, :-1][mask])
+        actions = real.steps.actions[mask]
+        if isinstance(self._exploration, Categorical):
+            return -self._exploration.log_prob(outputs, actions).mean() / len(codec.choices)
+        return (codec.features(codec.actions(outputs)) - codec.features(actions)).square().mean()
 
     def _value(self, features: Tensor, actions: Tensor | None) -> Tensor:
         with mixed_precision(features.device):
@@ -170,7 +188,7 @@ class ActorCritic:
         )
         return torch.cat([ahead, values[:, -1:]], 1)
 
-    def _ascend_returns(self, dreamt: Dreamt, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def _ascend_returns(self, dreamt: Dreamt, weights: Tensor) -> Improvement:
         """By the score function if actions are discrete, or else by the gradient through M. The
         critic's own slope in the action is far rougher, and is used only with no dream."""
         if isinstance(self._exploration, Categorical):
@@ -185,10 +203,9 @@ class ActorCritic:
         entropies = self._exploration.entropy(dreamt.outputs, dreamt.spread, dreamt.noise)
         entropy = (weights * entropies).sum()
         bonus = self._log_temperature.exp() * entropy
-        self._controller.step(-gain / self._critic.average.scale - bonus)
-        return returns, entropy.detach()
+        return Improvement(returns, entropy.detach(), -gain / self._critic.average.scale - bonus)
 
-    def _imitate_critic(self, dreamt: Dreamt, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def _imitate_critic(self, dreamt: Dreamt, weights: Tensor) -> Improvement:
         """A discrete C learns the softmax of the critic's advantages."""
         critic = self._critic.average
         exploration = self._exploration
@@ -198,9 +215,9 @@ class ActorCritic:
         choices = (advantages / self._log_temperature.exp()).split(self._memory.codec.choices, -1)
         wanted = torch.cat([logits.softmax(-1) for logits in choices], -1)
         missed = -(wanted * exploration.log_chances(dreamt.outputs)).sum(-1)
-        self._controller.step((weights * missed).sum())
         entropy = (weights * torch.special.entr(wanted).sum(-1)).sum() / len(choices)
-        return self._returns(dreamt, critic.join(value, advantages)), entropy
+        returns = self._returns(dreamt, critic.join(value, advantages))
+        return Improvement(returns, entropy, (weights * missed).sum())
 
     def _real_targets(self, real: RealSteps) -> list[Targets]:
         steps = real.steps

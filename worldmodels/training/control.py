@@ -21,11 +21,13 @@ from worldmodels.models.layers import Units, standardise_inputs
 from worldmodels.models.memory import Memory
 from worldmodels.models.precision import fast_products
 from worldmodels.models.train_state import Averaging, TrainState
+from worldmodels.progress import bar
 from worldmodels.replay.history import History
 from worldmodels.training.actor_critic import FIRST_LOG_TEMPERATURE, REAL_TRACE, ActorCritic, Goal
-from worldmodels.training.experience import Experience, FixedLatents
+from worldmodels.training.experience import Experience, FixedLatents, best_last
 from worldmodels.training.joint import LearnedLatents
 from worldmodels.training.spec import carried_optimiser
+from worldmodels.training.stand_ins import StandIn, dream_world
 from worldmodels.training.work import differences, settings_that_count
 from worldmodels.weights import Weights, prefixed
 from worldmodels.workers.threads import torch_threads
@@ -42,6 +44,9 @@ DISCOUNT_WITH_ENDS = 0.996  # a fall or a goal is the outcome of many earlier st
 FIRST_HORIZON = 0.3  # of the last one, 1 / (1 - discount), which is reached half way
 LAST_RATE = 0.3  # of the learning rates
 SETTLING = 0.25  # the last share of the run, over which they fall to that
+CLONING_UPDATES = 300
+CLONING_FOCUS = 4  # times `recency`
+CLONING = (1.0, 0.5)  # its weight at first and from half way on, in units of the critic's scale
 LOOK_AHEAD_TEMPERATURE = 0.5  # of C's
 FEATURE_CHANGE = 0.5  # the unit in which M predicts a learned number
 
@@ -74,19 +79,29 @@ class ControlRound:
         if self.state is not None and not differences(work | self.state.meta, work):
             return self.state
         history = history.with_rewards_clipped(config.rnn_training.reward_clip)
+        world = None
+        if self._is_offline and at_round(config.ac_training.updates, self.round):
+            history = best_last(history)
+            if config.ac_training.horizon:
+                world = dream_world(self.model, history, seed, self.device, self.state)
+        predicts_by_line = config.rnn_training.is_ensemble and world is None
         threads = 1
         if config.learns_features:  # one core plays meanwhile
             threads = config.vae_training.threads or max(torch.get_num_threads() - 1, 1)
         with (
             torch_threads(threads),
-            fast_products(not config.rnn_training.is_ensemble),  # its line needs every digit
+            fast_products(not predicts_by_line),  # a line needs every digit
             descent.seeded(seeding.derive(seed, "control", self.round)),
         ):
-            arrays, meta = self._train(history, seeding.generator(seed, "control", self.round))
+            rng = seeding.generator(seed, "control", self.round)
+            arrays, meta = self._train(history, world, rng)
+        if world is not None:
+            arrays |= prefixed("world", world.arrays)
+            meta["world"] = world.meta
         return Weights(KIND, arrays, meta | work | {"job": seeding.fingerprint(work)})
 
     def _train(
-        self, history: History, rng: np.random.Generator
+        self, history: History, world: Weights | None, rng: np.random.Generator
     ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         config = self.config
         settings = config.ac_training
@@ -95,6 +110,9 @@ class ControlRound:
             experience, units, meta = self._learned_latents(history)
         else:
             memory = checkpoints.place(checkpoints.memory_from(self.model), self.device)
+            if world is not None:
+                stands_in = checkpoints.place(checkpoints.memory_from(world), self.device)
+                memory = StandIn(memory, stands_in)
             # Only the weights are frozen: gradients pass through M to the actions.
             experience = FixedLatents(memory.requires_grad_(False), history, settings.recency)
             units, meta = history.units(self.device), {}
@@ -118,7 +136,12 @@ class ControlRound:
         )
         if isinstance(experience, LearnedLatents):
             experience.appraise(learner.appraise, goal.discount, REAL_TRACE)
-        rows = [learner.update(rng) for _ in range(at_round(settings.updates, self.round))]
+        updates = at_round(settings.updates, self.round)
+        if self._is_offline:
+            best = FixedLatents(memory, history, CLONING_FOCUS * settings.recency)
+            rows = self._learn_from_logs(learner, best, controller, critic, updates, rng)
+        else:
+            rows = [learner.update(rng) for _ in range(updates)]
 
         means = torch.stack(rows).mean(0).tolist() if rows else []
         arrays = {"tuned": log_temperature[None].cpu().numpy()}
@@ -131,6 +154,36 @@ class ControlRound:
             looking = Looking(settings.look_ahead, goal.discount, temperature, goal.can_end)
             meta["look_ahead"] = looking._asdict()
         return arrays, meta | {"figures": dict(zip(("mean_value", "entropy"), means, strict=False))}
+
+    def _learn_from_logs(
+        self,
+        learner: ActorCritic,
+        best: Experience,
+        controller: TrainState[Controller],
+        critic: TrainState[Critic],
+        updates: int,
+        rng: np.random.Generator,
+    ) -> list[torch.Tensor]:
+        """C begins as a copy of the `best` episodes, and is let go by degrees. One round is
+        usually all that there is, so the schedules move within it."""
+        settings = self.config.ac_training
+        if not controller.steps:
+            for _ in range(min(CLONING_UPDATES, updates // 4)):
+                controller.step(learner.cloning_loss(best.draw(0, rng)))
+        rows = []
+        with bar("train controller", updates, "steps") as shown:
+            for number in range(updates):
+                progress = min((self.round - 1 + number / updates) / self.config.rounds, 1)
+                controller.learning_rate = _rate_share(progress) * settings.learning_rate
+                critic.learning_rate = _rate_share(progress) * settings.critic_learning_rate
+                cloning = settings.caution * float(np.interp(progress, (0, 0.5), CLONING))
+                rows.append(learner.update(rng, cloning * learner.cloning_loss(best.draw(0, rng))))
+                shown.update()
+        return rows
+
+    @property
+    def _is_offline(self) -> bool:
+        return not self.config.general.game_name
 
     @property
     def _progress(self) -> float:
@@ -155,9 +208,8 @@ class ControlRound:
     def _in_training(
         self, model: Any, learning_rate: float, averaging: Averaging
     ) -> TrainState[Any]:
-        """Its steps shrink towards the end, so that the last agent is as good as any."""
         if self.config.rounds > 1:
-            learning_rate *= float(np.interp(self._progress, (1 - SETTLING, 1), (1, LAST_RATE)))
+            learning_rate *= _rate_share(self._progress)
         optimiser = carried_optimiser(learning_rate, averaging)
         if self.config.learns_features:
             optimiser = replace(
@@ -228,12 +280,17 @@ class ControlRound:
         self, memory: Memory, history: History, units: Units
     ) -> OutOfDistributionPenalty | None:
         weight = self.config.ac_training.caution
-        if self.config.general.game_name or not weight:
+        if not (self._is_offline and weight):
             return None
         odd = np.repeat(np.arange(len(history.lengths)) % 2 == 1, history.lengths)
         arrays = history.at_steps(history.z), history.at_steps(history.actions), odd
         z, actions, marks = (torch.from_numpy(x).to(self.device) for x in arrays)
         return OutOfDistributionPenalty(memory.inputs(z, actions), marks, units.rewards, weight)
+
+
+def _rate_share(progress: float) -> float:
+    """Steps shrink towards the end, so that the last agent is as good as any."""
+    return float(np.interp(progress, (1 - SETTLING, 1), (1, LAST_RATE)))
 
 
 def _mean_value(history: History, discount: float) -> float:

@@ -1,6 +1,7 @@
 """The real steps that C and the critic learn from."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.starts import Replayed, replayed
+from worldmodels.episode import Ending
 from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch
 from worldmodels.models.train_state import TrainState
@@ -76,3 +78,19 @@ def replay_some(
     """
     places = history.places(rng.power(1 + recency, POOL), WINDOW_STEPS)
     return replayed(memory, history.windows(places, WINDOW_STEPS, history.states(memory, places)))
+
+
+def best_last(history: History) -> History:
+    """Logs in the order in which a learner might have played them: from the worst episode to the
+    best. Where none terminates, their lengths say nothing, so the mean reward counts."""
+    worth = np.add.reduceat(history.rewards, history.firsts, dtype=np.float64)
+    if not (history.endings == Ending.TERMINATED).any():
+        worth /= history.lengths
+    order = np.argsort(worth, kind="stable")
+    rows = np.argsort(np.repeat(np.argsort(order), history.lengths + 1), kind="stable")
+    parts: dict[str, Any] = {}
+    for name in "z", "actions", "rewards", "informed":
+        parts[name] = getattr(history, name)[rows]
+    for name in "lengths", "endings", "has_final", "variances":
+        parts[name] = getattr(history, name)[order]
+    return replace(history, **parts)
