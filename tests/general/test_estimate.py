@@ -188,6 +188,11 @@ def test_steps_outside_the_logs_and_broken_promises_cost_trust(outside, promised
     assert found["trust"] == trust and words in " ".join(found["verdict"])
 
 
+def test_judges_that_disagree_widely_do_not_hide_a_broken_promise():
+    figures = {"estimate": 0, "interval": [-90, 90], "by_judge": [-20, 0, 20], "promised": 40}
+    assert "It exploits" in " ".join(judged(figures | {"outside": 0.6})["verdict"])
+
+
 def test_episodes_are_put_in_order_of_their_worth():
     history = history_of([3, 1, 2], Ending.TERMINATED)
     history = replace(history, rewards=np.float32([1, 1, 1, 0, 2, 0, -1, -3, 0]))

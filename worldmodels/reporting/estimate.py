@@ -80,7 +80,8 @@ def judged(figures: Figures) -> Figures:
     trust = "none" if "none" in grades else "low" if grades else "fair"
     advice = {
         "fair": "Trust: fair. The agent stays where the logs can speak. The judges learned from "
-        "the same logs as M, so they miss whatever those lack: watch its first real run.",
+        "those same logs, and miss failures that are rare in them, so the truth can lie under the "
+        "interval. Watch its first real run.",
         "low": "Trust: low. Take these figures as a rough guide, and try the agent with care.",
         "none": "Trust: none. The logs cannot tell how this agent will do. Log more where it goes, "
         "or train it again with a higher ac_training.caution.",
@@ -133,7 +134,10 @@ def _doubts(figures: Figures) -> Iterator[tuple[str, str]]:
     if "estimate" not in figures:
         return
     promised = figures["promised"]
-    if promised is not None and promised > figures["interval"][1]:
+    # Outside the logs the judges disagree so widely that their interval would hold any promise.
+    is_outside = figures["outside"] > SOME_OUTSIDE
+    credible = max(figures["by_judge"]) if is_outside else figures["interval"][1]
+    if promised is not None and promised > credible:
         yield (
             "low",
             f"It exploits the model that it learned in, which promises {readable(promised)}.",
