@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -69,6 +70,26 @@ def test_aims_come_from_the_config_and_change_in_the_loop(trained, tmp_path):
         agent.aim(track={"Air": 20})
     assert agent.act(ROW)[0] < 0.3
     assert worldmodels.load_agent(folder, limits={}).act(ROW)[0] > 0.7
+
+
+def test_limits_in_a_file_that_the_run_does_not_read_are_refused(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    state = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(state | {"editable": False}))
+    worldmodels.load_agent(folder, track={"air": 14})
+    with (folder / "config.toml").open("a") as file:
+        file.write("\n[control]\nlimits = { heater = { max = 0.6 } }\n")
+    with pytest.raises(WorldModelsError, match=r"has not read \[control\]"):
+        worldmodels.load_agent(folder, track={"air": 14})
+
+
+@pytest.mark.parametrize("wild", [-9999, 3276.7, 65535, 1e6])
+def test_it_goes_on_acting_when_a_limit_is_far_out_of_reach(trained, wild):
+    limits = {"wall": {"min": 2, "max": 20}, "heater": {"rate": 0.003}}
+    agent = worldmodels.load_agent(trained, track={"air": 12}, limits=limits)
+    readings = [10, wild, *np.linspace(10, 10.3, 31)]
+    heater = [agent.act(ROW | {"wall": 13, "air": air})[0] for air in readings]
+    assert abs(np.diff(heater)).max() <= 0.09 + 1e-7
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ NUDGE = 0.02  # by which slopes are measured
 SETTLED = 0.15  # after a smaller change, the linearisation still holds
 DAMPING = 1e-3  # on a change, so that inputs with no effect stay as they are
 VIOLATION_WEIGHT = 1e6  # against 1 for a missed set point
-SOLVED = 1
+SOLVED = (1, 4)  # DAQP's statuses: optimal, and optimal but for rounding
 
 
 class GaussNewton:
@@ -126,14 +126,14 @@ def _least_squares(
     upper = np.concatenate([high, -excess])
     lower = np.concatenate([low, np.full_like(excess, -np.inf)])
     x, _, status, _ = daqp.solve(hessian, gradient, np.ascontiguousarray(matrix), upper, lower)
-    if status != SOLVED:
+    if status not in SOLVED:
         slack = len(excess)
         softened = VIOLATION_WEIGHT * np.eye(size + slack)
         softened[:size, :size] = hessian
         matrix = np.block([[rows, np.zeros((len(rows), slack))], [slopes, -np.eye(slack)]])
         matrix = np.ascontiguousarray(matrix)
         x, _, status, _ = daqp.solve(softened, np.pad(gradient, (0, slack)), matrix, upper, lower)
-    if status != SOLVED or not np.isfinite(x).all():
+    if status not in SOLVED or not np.isfinite(x).all():
         raise WorldModelsError(
             f"No action could be computed from M's forecast (the solver's status is {status}). "
             "Check that the readings are in the units of the logs."

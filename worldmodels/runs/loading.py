@@ -10,12 +10,13 @@ import torch
 from worldmodels.agents.agent import Agent
 from worldmodels.agents.networks import AgentNetworks
 from worldmodels.config.arguments import checked
-from worldmodels.config.loading import section_with
+from worldmodels.config.loading import flattened, read_table, section_with
 from worldmodels.config.model_sections import Plan
 from worldmodels.config.trust import naming
 from worldmodels.dreams.model import WorldModel
 from worldmodels.dreams.planner import Planning
 from worldmodels.errors import WorldModelsError
+from worldmodels.runs.folder import CONFIG_FILE, RunFolder
 from worldmodels.runs.lookup import find_agent, find_run
 from worldmodels.runs.planning import agent_to_plan_with, planning_of
 from worldmodels.runs.trained import TrainedRun
@@ -54,6 +55,8 @@ def load_agent(
     of_plan = {"horizon": horizon, "milliseconds": milliseconds}
     with _loading(trust):
         run = None if Path(run_dir).expanduser().is_file() else find_run(run_dir)
+        if run is not None:
+            _refuse_unread_control(run)
         usual = Planning(Plan()) if run is None else planning_of(run)
         control = section_with("control", usual.control, of_control | tuning)
         settings = section_with("plan", usual.settings, of_plan)
@@ -87,3 +90,20 @@ def _loading(trust: str | Sequence[str]) -> Iterator[None]:
     # What is made in inference mode could never pass a gradient.
     with naming([trust] if isinstance(trust, str) else trust), torch.inference_mode(False):
         yield
+
+
+def _refuse_unread_control(run: RunFolder) -> None:
+    """A run that -c began reads no config file of its own, so limits there would not hold."""
+    file = run.path / CONFIG_FILE
+    if run.state.editable or not file.exists():
+        return
+    written = {
+        key.removeprefix("control."): value
+        for key, value in flattened(read_table(file)).items()
+        if key.startswith("control.")
+    }
+    if section_with("control", run.config.control, written) != run.config.control:
+        raise WorldModelsError(
+            f"This run was begun with -c, so it has not read [control] in {file}. Add that to the "
+            "config that began it and repeat `wm run`, or move its keys to the call of load_agent."
+        )
