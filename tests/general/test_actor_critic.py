@@ -7,16 +7,20 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from worldmodels.dreams.dream import Starts
+from worldmodels.config.model_sections import AcTraining
+from worldmodels.dreams.dream import Sampling, Starts
 from worldmodels.dreams.look_ahead import LookAhead, Looking
 from worldmodels.episode import Ending, Episode
 from worldmodels.models import kinds
 from worldmodels.models.critic import new_critic
 from worldmodels.models.layers import Units
 from worldmodels.models.memory import features_of, observe
+from worldmodels.models.train_state import Averaging, Optimiser, TrainState
 from worldmodels.replay import history as histories
 from worldmodels.replay.history import History
 from worldmodels.task import ActionSpace, Task
+from worldmodels.training.actor_critic import ActorCritic, Goal
+from worldmodels.training.experience import FixedLatents
 from worldmodels.training.joint import _lambda_returns
 
 TWO = ActionSpace.of(spaces.Discrete(2))
@@ -82,6 +86,35 @@ def test_where_no_episode_ends_an_offset_does_not_change_the_look_ahead():
     memory.reward_mean += 100
     critic.centre += 1000
     torch.testing.assert_close(look_ahead.values(now) - 1000, plain, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("horizon", [0, 2])
+def test_the_critic_learns_from_m_what_actions_that_were_never_taken_are_worth(horizon):
+    space = ActionSpace.of(spaces.Discrete(4))
+    memory, _ = networks(space)
+    rng = np.random.default_rng(0)
+    only_the_first = Episode(np.ones((20, 2, 3)), np.zeros((20, 1)), np.zeros(20))
+    history = History.of(TASK, "", [only_the_first])
+    sizes = {"n_features": 7, "n_outputs": 4, "critic_layers": [16], "action_space": space}
+    controller, critic = (
+        TrainState(model, Optimiser(0.01, averaging=Averaging(0.5)), torch.device("cpu"))
+        for model in (kinds.new_controller(sizes | {"kind": "linear"}), new_critic(sizes))
+    )
+    experience = FixedLatents(memory, history, 0)
+    now = experience.draw(1, rng).starts
+    every = torch.arange(4.0)[:, None]
+    _, expected = memory.step(now.state.expand(4, -1), now.z.expand(4, -1), every)
+    rewards = expected.outcome(expected.z.average()).reward
+    settings = AcTraining(horizon=horizon, look_ahead=1, dreams=16)
+    goal = Goal(discount=0.0, entropy_gap=1.0, least_scale=float(rewards.std()), can_end=False)
+    critic.model.scale.fill_(goal.least_scale)
+    learner = ActorCritic(
+        settings, goal, experience, Sampling(0), controller, critic, None, torch.zeros(())
+    )
+    for _ in range(80):
+        learner.update(rng)
+    values = critic.average(features_of(memory, *now).expand(4, -1), every)
+    assert ((values - rewards).std() < 0.3 * rewards.std()) == bool(horizon)
 
 
 def test_the_expected_value_weighs_every_action_by_its_chance():

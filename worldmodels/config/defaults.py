@@ -207,7 +207,7 @@ def _for_pixels(steps: int, repeat: int, vision: str) -> Values:
             "rnn_training.temperature": 0.0,
             "ac_training.dreams": 64,
             "ac_training.horizon": 2,
-            "ac_training.look_ahead": 3,
+            "ac_training.look_ahead": 1,
             "ac_training.discount": 0.99,
             "ac_training.learning_rate": 5e-4,
             "ac_training.critic_layers": [256, 256],

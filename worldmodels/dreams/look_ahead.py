@@ -13,6 +13,11 @@ from worldmodels.models.memory import Memory, features_of
 MOST_OPTIONS = 64  # each is dreamt, so with more a decision would take too long
 
 
+def has_few_options(memory: Memory) -> bool:
+    """Whether its actions are discrete, and few enough to look ahead from each."""
+    return 0 < sum(memory.codec.choices) <= MOST_OPTIONS
+
+
 class Looking(NamedTuple):
     depth: int
     discount: float

@@ -22,7 +22,7 @@ from worldmodels.dreams.cross_entropy import CRITIC_DEPTH, Cost, CrossEntropy, G
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.forecast import constant_inputs, is_calibrated
 from worldmodels.dreams.gauss_newton import GaussNewton
-from worldmodels.dreams.look_ahead import MOST_OPTIONS, LookAhead, Looking
+from worldmodels.dreams.look_ahead import LookAhead, Looking, has_few_options
 from worldmodels.dreams.near_c import NearC
 from worldmodels.dreams.outlook import (
     ADAPTATION,
@@ -140,10 +140,10 @@ class Planner:
         seeks_reward = rewarded and cost is None and not control.track
         # C and the critic are of the rewards, and say nothing about another aim.
         guides = self._all_guides if seeks_reward else Guides(memory.codec)
-        has_few_options = sum(memory.codec.choices) <= MOST_OPTIONS
         continuous = memory.codec.space.continuous
         search: Search
-        if isinstance(guides.critic, DiscreteCritic) and has_few_options and not control.limits:
+        may_try_each = has_few_options(memory) and not control.limits
+        if isinstance(guides.critic, DiscreteCritic) and may_try_each:
             search = EachOption(memory, guides, settings.horizon)
         elif cost is None and not seeks_reward and continuous:
             search = GaussNewton(memory, aims, settings)

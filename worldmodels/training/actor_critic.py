@@ -1,5 +1,6 @@
 """C and the critic, trained on real and imagined steps. docs/method.md has the equations."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch.nn.functional import huber_loss, pad
 
 from worldmodels.config.model_sections import AcTraining
 from worldmodels.dreams.dream import Sampling, Starts, imagine
+from worldmodels.dreams.look_ahead import LookAhead, Looking, has_few_options
 from worldmodels.dreams.out_of_distribution import OutOfDistributionPenalty
 from worldmodels.dreams.returns import lambda_returns
 from worldmodels.models.controller import Controller
@@ -23,6 +25,9 @@ REAL_TRACE = 0.75  # less than in the dream, since older controllers took these 
 HUBER_DELTA = 3.0  # in units of the critic's scale
 # A continuous C seeks out whatever is overrated, so its critic fits an expectile under the mean.
 EXPECTILE = 0.4
+# Where the critic learns the look-ahead's advantages: their weight, and the options for each dream.
+ADVANTAGE_WEIGHT = 16.0
+OPTIONS_PER_DREAM = 6
 FIRST_LOG_TEMPERATURE = -3.0
 LOG_TEMPERATURES = (-9.0, 1.0)
 TEMPERATURE_ADAPTATION = 0.02
@@ -97,6 +102,14 @@ class ActorCritic:
         self._is_discrete = isinstance(self._exploration, Categorical)
         # With no dream, or where it only looks ahead, the critic chooses and C follows it.
         self._is_greedy = self._is_discrete and bool(settings.look_ahead or not settings.horizon)
+        self._horizon = settings.horizon
+        self._look_ahead = None
+        looks_ahead = settings.look_ahead and has_few_options(self._memory)
+        if looks_ahead and settings.horizon and caution is None:  # which only dreams can charge
+            assert isinstance(critic.average, DiscreteCritic)
+            looking = Looking(settings.look_ahead, goal.discount, 1.0, goal.can_end)
+            self._look_ahead = LookAhead(self._memory, critic.average, looking)
+            self._horizon = 0  # it takes the place of the dreams
 
     def update(self, rng: np.random.Generator, further: Tensor | float = 0.0) -> Tensor:
         """One step for every network. Gives the mean of the critic's targets, and C's entropy.
@@ -112,7 +125,7 @@ class ActorCritic:
         self._log_temperature.clamp_(*LOG_TEMPERATURES)
 
         targets = self._real_targets(real)
-        if self._settings.horizon:
+        if self._horizon:
             # A dream's steps are so alike that every other one tells as much.
             imagined = dreamt.features, dreamt.actions, returns, reached
             targets.append(Targets.of(*(x.detach()[:, :-1:2] for x in imagined)))
@@ -157,7 +170,7 @@ class ActorCritic:
     def _dream(self, starts: Starts, rng: np.random.Generator) -> Dreamt:
         memory = self._memory
         exploration = self._exploration
-        count, horizon = len(starts.z), self._settings.horizon
+        count, horizon = len(starts.z), self._horizon
         noise = torch.from_numpy(exploration.noise(rng, count, horizon + 1)).to(memory.device)
         taken = []
 
@@ -181,7 +194,7 @@ class ActorCritic:
 
     def _returns(self, dreamt: Dreamt, values: Tensor) -> Tensor:
         """From each decision on, `[B, T + 1]`. The last is the critic's own."""
-        if not self._settings.horizon:
+        if not self._horizon:
             return values
         ahead = lambda_returns(
             dreamt.rewards, dreamt.discounts, values[:, 1:], self._settings.trace
@@ -197,7 +210,7 @@ class ActorCritic:
             log_prob = self._exploration.log_prob(dreamt.outputs, dreamt.actions)
             gain = (weights * log_prob * (returns - values)).sum()
         else:
-            actions = dreamt.actions.detach() if self._settings.horizon else dreamt.actions
+            actions = dreamt.actions.detach() if self._horizon else dreamt.actions
             returns = self._returns(dreamt, self._value(dreamt.features, actions))
             gain = returns[:, 0].mean()
         entropies = self._exploration.entropy(dreamt.outputs, dreamt.spread, dreamt.noise)
@@ -237,6 +250,21 @@ class ActorCritic:
             targets.append(Targets.of(real.predicted[:, :-1], *later))
         return targets
 
+    def _advantage_loss(self, look_ahead: LookAhead, starts: Starts) -> Tensor:
+        """A real return shows one action, through all the luck that followed. M compares every
+        action from one moment, so the luck cancels."""
+        critic = self._critic.model
+        assert isinstance(critic, DiscreteCritic)
+        choices = self._memory.codec.choices
+        count = math.ceil(OPTIONS_PER_DREAM * self._settings.dreams / sum(choices))
+        starts = starts.take(slice(count))
+        with mixed_precision(starts.z.device):
+            _, advantages = critic.parts(features_of(self._memory, *starts))
+        with torch.no_grad():  # in bfloat16, a large value would swamp its advantages
+            values = look_ahead.values(starts) / critic.scale
+        wanted = torch.cat([x - x.mean(-1, keepdim=True) for x in values.split(choices, -1)], -1)
+        return huber_loss(advantages, wanted, delta=HUBER_DELTA)
+
     def _fit_critic(self, targets: Targets, real: RealSteps) -> Tensor:
         critic = self._critic.model
         weights = targets.weights / targets.weights.sum().clamp(min=1)
@@ -246,6 +274,8 @@ class ActorCritic:
         if not self._is_discrete:
             losses = 2 * losses * torch.where(errors > 0, 1 - EXPECTILE, EXPECTILE)
         loss = targets.weights @ losses
+        if self._look_ahead is not None:
+            loss = loss + ADVANTAGE_WEIGHT * self._advantage_loss(self._look_ahead, real.starts)
         step_together([self._critic, *self._experience.networks], loss + real.model_loss)
         mean = weights @ targets.returns
         std = (weights @ (targets.returns - mean).square()).sqrt()

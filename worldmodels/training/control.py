@@ -10,7 +10,7 @@ import torch
 from worldmodels import seeding
 from worldmodels.config.schema import Config, at_round
 from worldmodels.dreams.dream import Sampling
-from worldmodels.dreams.look_ahead import MOST_OPTIONS, Looking
+from worldmodels.dreams.look_ahead import Looking, has_few_options
 from worldmodels.dreams.out_of_distribution import OutOfDistributionPenalty
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
@@ -149,7 +149,7 @@ class ControlRound:
         for name, network in zip(("controller", "critic", "vae", "memory"), networks, strict=False):
             arrays |= _arrays(name, network)
         meta |= {"critic": critic_sizes, "action_space": space, "discount": goal.discount}
-        if settings.look_ahead and 0 < sum(memory.codec.choices) <= MOST_OPTIONS:
+        if settings.look_ahead and has_few_options(memory):
             temperature = LOOK_AHEAD_TEMPERATURE * float(log_temperature.exp())
             looking = Looking(settings.look_ahead, goal.discount, temperature, goal.can_end)
             meta["look_ahead"] = looking._asdict()
