@@ -172,7 +172,7 @@ def test_the_interval_holds_one_more_value_95_times_in_100():
     ("outside", "promised", "trust", "words"),
     [
         (0, 20.0, "fair", "better than the logs"),
-        (0, 25.0, "low", "It exploits the model"),
+        (0, 25.0, "low", "It may exploit the model"),
         (2, 20.0, "low", "better than the logs"),
         (7, 20.0, "none", "cannot tell how"),
     ],
@@ -190,7 +190,7 @@ def test_steps_outside_the_logs_and_broken_promises_cost_trust(outside, promised
 
 def test_judges_that_disagree_widely_do_not_hide_a_broken_promise():
     figures = {"estimate": 0, "interval": [-90, 90], "by_judge": [-20, 0, 20], "promised": 40}
-    assert "It exploits" in " ".join(judged(figures | {"outside": 0.6})["verdict"])
+    assert "It may exploit" in " ".join(judged(figures | {"outside": 0.6})["verdict"])
 
 
 def test_episodes_are_put_in_order_of_their_worth():

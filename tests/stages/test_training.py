@@ -221,5 +221,5 @@ def test_a_recording_alone_trains_v_m_and_c(name):
     worldmodels.train_es(None, "run", **QUICK)
     action = worldmodels.load_agent("run").act(np.zeros((100, 80, 3), np.uint8))
     assert action in range(4) if "discrete" in name else action[0] == pytest.approx(-0.7)
-    with pytest.raises(WorldModelsError, match="needs a simulator"):
-        worldmodels.evaluate(None, "run", **QUICK)
+    with pytest.raises(WorldModelsError, match="no simulator to show"):
+        worldmodels.evaluate(None, "run", render=True, **QUICK)

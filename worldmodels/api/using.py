@@ -86,7 +86,7 @@ def evaluate(
             raise WorldModelsError("Choose the latest agent or another one, not both.")
         is_from_logs = folder.config.method.is_world_model and not folder.config.general.game_name
         if is_from_logs:
-            require_aim(folder)
+            require_aim(folder, has_signal=folder.has_signal())
             if video is not None or render:
                 raise WorldModelsError("There is no simulator to show. `wm dream` films M.")
         own: Callable[[], Weights] = folder.latest_agent if latest else folder.best_agent

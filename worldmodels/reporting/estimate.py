@@ -140,5 +140,5 @@ def _doubts(figures: Figures) -> Iterator[tuple[str, str]]:
     if promised is not None and promised > credible:
         yield (
             "low",
-            f"It exploits the model that it learned in, which promises {readable(promised)}.",
+            f"It may exploit the model that it learned in, which promises {readable(promised)}.",
         )

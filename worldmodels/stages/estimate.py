@@ -43,8 +43,8 @@ from worldmodels.weights import Weights
 from worldmodels.workers.threads import torch_threads
 
 
-def require_aim(run: RunFolder) -> None:
-    if not (run.has_signal() or run.config.control.has_aims):
+def require_aim(run: RunFolder, *, has_signal: bool) -> None:
+    if not (has_signal or run.config.control.has_aims):
         raise WorldModelsError(
             f"The logs of {run.path} have no rewards, so there is no return to estimate. Give set "
             "points or limits under [control] to have those checked. `wm predict` scores M."
@@ -60,6 +60,7 @@ def estimate(
 ) -> dict[str, Any]:
     seeding.unseen_seeds(first_seed, episodes)
     history = load_history(run, whole=True)
+    require_aim(run, has_signal=history.has_signal())
     trial = _Trial(run, history, agent, first_seed, plan)
     judges = _judges(run, history)
     each = -(-episodes // len(judges))
