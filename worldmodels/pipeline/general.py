@@ -35,7 +35,6 @@ from worldmodels.stages.train_mem import plan_memory, save_memory
 from worldmodels.stages.train_vae import train_vae
 from worldmodels.training.dynamics import MemoryRound
 from worldmodels.weights import Weights
-from worldmodels.workers.jobs import Shared
 
 NO_SIGNAL_SHARE = 0.25  # of the rounds, before a run with no reward says so
 
@@ -160,8 +159,7 @@ class GeneralLearner(PaperLearner):
                 return [job() for job in jobs]
             if self.run.config.learns_features:  # the frames are too many to send
                 return self.run.compute.workers.beside(*jobs)
-            workers = self.run.compute.for_networks().workers
-            return list(workers.map(_call, Shared("", dict), jobs))
+            return self.run.compute.for_networks().workers.call(jobs)
 
 
 def _next_round(
@@ -176,10 +174,6 @@ def _next_frames(steps: PlaySteps) -> NextRound:
     episodes = steps()
     # A long episode's states wait in a file, which goes once they are recorded.
     return NextRound(episodes, [replace(each, states=each.states[:]) for each in episodes])
-
-
-def _call(_: object, job: Callable[[], Any]) -> Any:
-    return job()
 
 
 def _progress_text(run: RunFolder, history: History) -> str:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from worldmodels.agents.collecting import episodes_wanted
-from worldmodels.agents.jobs import PlaySteps
 from worldmodels.agents.recorder import Recorder
 from worldmodels.episode import Episode
 from worldmodels.errors import WorldModelsError
@@ -18,7 +17,6 @@ from worldmodels.store.recording import CONSTANT_WARNING, Recording, is_constant
 from worldmodels.store.writer import settle
 from worldmodels.weights import Weights
 from worldmodels.workers import Workers
-from worldmodels.workers.jobs import Shared
 
 PART_STEPS = 400  # a smaller part would take longer to save than to play again
 
@@ -51,7 +49,7 @@ def record(
             job = recorder.steps(player, round_, lengths, rewards)
             # Local workers may still be starting, and this is one job.
             workers = run.compute.workers if run.compute.workers.remote else Workers(1)
-            (played,) = workers.map(_play, Shared("", dict), [job])
+            (played,) = workers.call([job])
             recorder.writer.add(played)
         else:
             writer = recorder.writer
@@ -104,7 +102,3 @@ def _recorded(path: Path) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(0, int), np.zeros(0)
     with Recording(path) as file:
         return file.lengths, file.rewards(0, file.transitions)
-
-
-def _play(_: object, job: PlaySteps) -> list[Episode]:
-    return job()

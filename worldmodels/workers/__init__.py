@@ -67,6 +67,10 @@ class Workers:
             deaths = 0
             yield result
 
+    def call(self, jobs: Iterable[Callable[[], Any]]) -> list[Any]:
+        """The results of jobs that share nothing."""
+        return list(self.map(_call, Shared("", dict), jobs))
+
     def beside(self, own: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
         """The results of all. This process does its `own` job while workers do the `others`."""
         results = []
@@ -75,7 +79,7 @@ class Workers:
             yield from others
             results.append(own())  # `map` looks for more work before it waits
 
-        theirs = list(self.map(_call, Shared("", dict), jobs()))
+        theirs = self.call(jobs())
         return results + theirs
 
     def as_completed(
