@@ -147,6 +147,11 @@ class History:
         recent = self.returns()[-RECENT_EPISODES:]
         return float(recent.mean()) if len(recent) else None
 
+    @property
+    def can_end(self) -> bool:
+        """Whether any episode has terminated."""
+        return bool((self.endings == Ending.TERMINATED).any())
+
     def has_signal(self) -> bool:
         return has_signal(self.at_steps(self.rewards), self.endings)
 

@@ -16,7 +16,6 @@ from worldmodels.agents.trial import Act, LatentPolicy, Played, World, play_in
 from worldmodels.dreams.aims import Aims, columns_of
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.planner import Planning
-from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints, descent
 from worldmodels.models.ensemble import Ensemble
@@ -164,11 +163,10 @@ class _Trial:
         rows = history.rows(places, self.stretches.steps)
         z = torch.from_numpy(history.z[rows[:, 0]])
         known = self._disturbances(rows[:, 1:]) if models[0].disturbances else None
-        can_end = bool((history.endings == Ending.TERMINATED).any())
         with torch_threads(1):
             worlds = [World(x, Starts(z, history.states(x, places)), known) for x in models]
             act = self._new_policy(episodes * len(models))
-            return play_in(worlds, act, self.stretches.steps, can_end, rng)
+            return play_in(worlds, act, self.stretches.steps, history.can_end, rng)
 
     def _disturbances(self, rows: np.ndarray) -> torch.Tensor:
         """As logged, but for those that the planner has a forecast of."""

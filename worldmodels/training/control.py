@@ -192,8 +192,7 @@ class ControlRound:
     def _goal(self, history: History) -> Goal:
         """A short horizon is learned sooner, and a long one is right in the end."""
         settings = self.config.ac_training
-        can_end = bool((history.endings == Ending.TERMINATED).any())
-        discount = settings.discount or (DISCOUNT_WITH_ENDS if can_end else DISCOUNT)
+        discount = settings.discount or (DISCOUNT_WITH_ENDS if history.can_end else DISCOUNT)
         horizon = FIRST_HORIZON ** max(1 - 2 * self._progress, 0) / (1 - discount)
         first, last = settings.entropy_gap
         rewards = history.at_steps(history.rewards)
@@ -202,7 +201,7 @@ class ControlRound:
             max(1 - 1 / horizon, discount / 2),
             first + (last - first) * self._progress,
             float(unit),
-            can_end,
+            history.can_end,
         )
 
     def _in_training(
