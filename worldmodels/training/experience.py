@@ -10,7 +10,6 @@ from torch import Tensor
 
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.starts import Replayed, replayed
-from worldmodels.episode import Ending
 from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch
 from worldmodels.models.train_state import TrainState
@@ -84,7 +83,7 @@ def best_last(history: History) -> History:
     """Logs in the order in which a learner might have played them: from the worst episode to the
     best. Where none terminates, their lengths say nothing, so the mean reward counts."""
     worth = np.add.reduceat(history.rewards, history.firsts, dtype=np.float64)
-    if not (history.endings == Ending.TERMINATED).any():
+    if not history.can_end:
         worth /= history.lengths
     order = np.argsort(worth, kind="stable")
     rows = np.argsort(np.repeat(np.argsort(order), history.lengths + 1), kind="stable")
