@@ -16,11 +16,14 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 @contextmanager
 def fast_products(allowed: bool = True) -> Iterator[None]:
     """Lets torch trade digits for speed in float32 products. On AMD it then uses oneDNN in place of
-    MKL, at twice the rate."""
+    MKL, at twice the rate.
+
+    oneDNN compiles a kernel for each new shape, which takes a millisecond and keeps half a megabyte.
+    """
     onednn: Any = torch.backends.mkldnn
     products = onednn.matmul
     before = products.fp32_precision
-    products.fp32_precision = "bf16" if allowed and _has_bfloat16() else before
+    products.fp32_precision = "bf16" if allowed and _has_bfloat16() else "ieee"
     try:
         yield
     finally:

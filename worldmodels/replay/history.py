@@ -13,6 +13,7 @@ from worldmodels.episode import Ending, Episode, digest
 from worldmodels.models.layers import Units
 from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch
+from worldmodels.models.precision import fast_products
 from worldmodels.store.windows import Windows, windows_at
 from worldmodels.task import Task
 
@@ -183,6 +184,14 @@ class History:
         """Of each window's steps and of the one after, `[B, T + 1]`. An episode's last repeats."""
         return self._windows(places, length).rows
 
+    def frames_at(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The frame of each of the `rows` `[N]`, and the one before it in its episode."""
+        episodes = np.searchsorted(self.firsts, rows, "right") - 1
+        places = list(zip(episodes.tolist(), (rows - self.firsts[episodes]).tolist(), strict=True))
+        frames = np.array([self.frames[episode][step] for episode, step in places])
+        previous = np.array([self.frames[episode][max(step - 1, 0)] for episode, step in places])
+        return frames, previous
+
     def windows(self, places: Places, length: int, state: Tensor) -> Batch:
         """From those places, at which M has that `state`. None spans two episodes."""
         windows = self._windows(places, length)
@@ -209,6 +218,7 @@ class History:
         )
 
     @torch.no_grad()
+    @fast_products(False)  # its batches have many sizes
     def states(self, memory: Memory, places: Places) -> Tensor:
         """M's state at each place, having watched its episode from the last multiple of `SEGMENT`.
 
@@ -237,6 +247,7 @@ class History:
         return found
 
     @torch.no_grad()
+    @fast_products(False)  # its batches have many sizes
     def every_state(self, memory: Memory) -> Tensor:
         """M's state in every row, `[R, ...]`, as `states` gives it."""
         each = zip(self.firsts, self.firsts + self.lengths + 1, strict=True)

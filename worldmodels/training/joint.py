@@ -20,7 +20,7 @@ from worldmodels.models.memory import Expectation, Memory, Mixture, features_of
 from worldmodels.models.memory_loss import Batch, masked_mean
 from worldmodels.models.precision import mixed_precision
 from worldmodels.models.train_state import TrainState
-from worldmodels.models.vision import Vision, previous_in
+from worldmodels.models.vision import Vision
 from worldmodels.replay.history import History, Places
 from worldmodels.training.experience import RealSteps
 from worldmodels.training.loss_term import own_loss
@@ -70,7 +70,7 @@ class LearnedLatents:
         self._learned = vision.model.learned_entries().to(self.memory.device)
         self._lengths = cycle(WINDOW_STEPS)
         self._drawn = np.zeros((0, 0), int), np.zeros((0, 0), bool)
-        z = np.concatenate([*map(self._encoded, history.frames)])
+        z = self._encoded(history)
         self.history = replace(history, z=z, variances=self._variances(history.frames[0]))
 
     @torch.no_grad()
@@ -80,15 +80,16 @@ class LearnedLatents:
         return log_var.clamp(max=0).exp().mean(0, keepdim=True).cpu().numpy()
 
     @torch.no_grad()
-    def _encoded(self, frames: np.ndarray) -> np.ndarray:
-        parts = []
-        for first in range(0, len(frames), AT_ONCE):
-            part = torch.from_numpy(frames[max(first - 1, 0) : first + AT_ONCE])
-            part = part.to(self.memory.device)
-            pair = (part[1:], part[:-1]) if first else (part, previous_in(part))
-            with mixed_precision(part.device):
-                parts.append(self._vision.encode_shifted(*pair, (0, 0)).cpu().numpy())
-        return np.concatenate(parts)
+    def _encoded(self, history: History) -> np.ndarray:
+        """The z of every row, in batches of one size: see `fast_products`."""
+        count = len(history.actions)
+        z = np.empty((count, self._vision.latent_dim), np.float32)
+        for first in range(0, count, AT_ONCE):
+            rows = np.arange(first, first + AT_ONCE).clip(max=count - 1)
+            with mixed_precision(self.memory.device):
+                encoded = self._vision.encode_shifted(*self._frames(history, rows), (0, 0))
+            z[rows] = encoded.cpu().numpy()
+        return z
 
     @torch.no_grad()
     def appraise(self, appraise: Appraise, discount: float, trace: float) -> None:
@@ -114,7 +115,7 @@ class LearnedLatents:
         places = self._places(fresh * WINDOWS_PER_ENCODED, length, rng)
         rows = history.rows(places, length)
         steps = history.windows(places, length, self._states[rows[:, 0]])
-        frames, previous = self._frames(places.take(slice(fresh)), rows[:fresh])
+        frames, previous = self._frames(history, rows[:fresh].ravel())
         down, right = rng.integers(-SHIFT, SHIFT + 1, 2).tolist()
         with mixed_precision(memory.device):
             encoded = self._vision.encode_shifted(frames, previous, (down, right))
@@ -160,18 +161,9 @@ class LearnedLatents:
         step = drawn - (ends - lengths)[episode] - rng.integers(length, size=count)
         return Places(episode, step.clip(0, np.maximum(lengths[episode] - length, 0)))
 
-    def _frames(self, places: Places, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Those of the `rows`, end to end, and the one before each."""
-        history = self.history
-        steps = rows - history.firsts[places.episode, None]
-        frames, previous = (
-            np.concatenate(
-                [history.frames[e][own] for e, own in zip(places.episode, at, strict=True)]
-            )
-            for at in (steps, np.maximum(steps - 1, 0))
-        )
-        device = self.memory.device
-        return torch.from_numpy(frames).to(device), torch.from_numpy(previous).to(device)
+    def _frames(self, history: History, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        frames, previous = (torch.from_numpy(x) for x in history.frames_at(rows))
+        return frames.to(self.memory.device), previous.to(self.memory.device)
 
     def _decoder_loss(self, frames: Tensor, previous: Tensor) -> Tensor:
         shown = slice(None, None, max(len(frames) // DECODED, 1))
