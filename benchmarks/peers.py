@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import stable_baselines3
-from general import EPISODES, FIRST_SEED
+from general import FIRST_SEED
 from measuring import RESULTS, measure, report
 from stable_baselines3.common.callbacks import ConvertCallback
 
@@ -22,6 +22,7 @@ from worldmodels.seeding import TRAINING_SEEDS, VALIDATION_SEEDS
 from worldmodels.store.metrics import read_rows
 
 TARGETS = {"Hopper-v5": 2500, "HalfCheetah-v5": 4000}
+EPISODES = 50  # that score each learner's last agent
 TEST_EVERY = 10  # seconds
 TEST_EPISODES = 5
 NEAR = 0.6  # of the target: a peer is tested once an episode of its training has come so far

@@ -1,4 +1,4 @@
-"""The general method's speed on 2 cores, each figure beside its baseline.
+"""The general method's speed on one core, each figure beside its baseline.
 
 It reads two finished runs of `wm run ENV_ID`: one from vectors, and one of Atari.
 """
@@ -7,81 +7,64 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import torch
-from measuring import Figures, best_product_rate, compared, report_figures
+from measuring import Figures, compared, rate, report_figures
 from torch.utils.flop_counter import FlopCounterMode
 
+from worldmodels.agents.jobs import RECENT_EPISODES
 from worldmodels.agents.recorder import Recorder
-from worldmodels.config.schema import at_round
+from worldmodels.models.precision import mixed_precision
 from worldmodels.runs.folder import RunFolder
-from worldmodels.runs.history import load_history
+from worldmodels.runs.history import load_frames, load_history
 from worldmodels.stages.record import player_of
 from worldmodels.stages.train_ac import plan_control
-from worldmodels.stages.train_mem import plan_memory
-from worldmodels.training import control, dynamics
+from worldmodels.store.recording import Recording
+from worldmodels.training.actor_critic import update_alone, update_together
 from worldmodels.workers import Workers
-from worldmodels.workers.jobs import Shared
 from worldmodels.workers.threads import torch_threads
 
 TURNS = 3  # the ways take turns, since the machine's speed drifts
-ROUNDS = 4  # in each turn
-Job = Callable[[], object]
+CYCLE = 8  # updates, which hold every length of window
+BATCH = 8  # seeds
 
 
-def seconds_of(work: Job) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+def best_square_rate() -> float:
+    """FLOP/s, at the precision in which the networks train."""
+    with mixed_precision(torch.device("cpu")):
+        squares = [torch.eye(side) @ torch.randn(side, side) for side in (256, 512, 1024)]
+    return max(2 * len(a) ** 3 * rate(lambda a=a: a @ a, 0.2) for a in squares)
 
 
-def plainly(jobs: list[Job]) -> None:
-    """One after another, on torch's default threads."""
-    with (
-        mock.patch.object(control, "torch_threads", nullcontext),
-        mock.patch.object(dynamics, "torch_threads", nullcontext),
-    ):
-        for job in jobs:
-            job()
+def products(what: str, cycle: Callable[[int], None], seeds: int = 1) -> Figures:
+    """Whole updates, so drawing the batch and the optimisers' steps count too."""
+    with FlopCounterMode(display=False) as counter:
+        cycle(CYCLE)
+    flops = counter.get_total_flops() / CYCLE
+    count = 8 * CYCLE // min(seeds, 4)
+    turns = [(count * rate(partial(cycle, count), 0.1), best_square_rate()) for _ in range(TURNS)]
+    updates, square = np.median(turns, 0)
+    yield f"{what}: ms for an update of one seed", 1000 / (updates * seeds)
+    yield from compared(f"{what}, GFLOP/s", flops * updates / 1e9, "best square", square / 1e9)
 
 
-def product_flops(jobs: list[Job]) -> int:
-    # The counter cannot see into oneDNN's LSTM.
-    with torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
-        plainly(jobs)
-    return counter.get_total_flops()
-
-
-def updates(run: RunFolder) -> Figures:
-    """Whole rounds of training, so drawing the batches and saving the networks count too."""
-    history = load_history(run)
-    later = run.round + 1
-    rounds = replace(plan_control(run), round=later), plan_memory(run, later)
-    jobs: list[Job] = [partial(each, history) for each in rounds]
-    settings = run.config.rnn_training
-    count = at_round(settings.epochs, later) * settings.steps_per_epoch
-    count += 2 * at_round(run.config.ac_training.updates, later)  # C and the critic
-    with Workers(2) as workers:
-
-        def ours() -> None:
-            list(workers.map(lambda _, job: job(), Shared("", dict), jobs * ROUNDS))
-
-        ours()
-        ways = ours, partial(plainly, jobs * ROUNDS)
-        turns = [[seconds_of(way) / ROUNDS for way in ways] for _ in range(TURNS)]
-    fast, usual = np.median(turns, 0)
-    what = "updates of M, C and the critic a second"
-    yield from compared(what, count / fast, "plain", count / usual)
-    yield from compared(
-        "their GFLOP/s", product_flops(jobs) / fast / 1e9, "best product", best_product_rate() / 1e9
-    )
+def updates(what: str, run: RunFolder) -> Figures:
+    """Of C and the critic, and from pixels of V and M too."""
+    from_pixels = run.config.learns_features
+    history = load_frames(run) if from_pixels else load_history(run)
+    control = plan_control(run)
+    with torch_threads(1), control.computing():
+        alone, _ = control.learner(history)
+        yield from products(what, partial(update_alone, alone, graphed=False))
+        if not from_pixels:
+            batch = [control.learner(history)[0] for _ in range(BATCH)]
+            together = partial(update_together, batch, graphed=False)
+            yield from products(f"{what}, {BATCH} seeds", together, BATCH)
 
 
 def atari(run: RunFolder) -> Figures:
@@ -89,6 +72,8 @@ def atari(run: RunFolder) -> Figures:
     run.config = run.config.model_copy(
         update={"run": run.config.run.model_copy(update={"steps": 0})}
     )
+    with Recording(run.rollouts) as file:
+        lengths = file.lengths[-RECENT_EPISODES:].tolist()  # they decide how many play at once
     turns = []
     for _ in range(TURNS):
         with tempfile.TemporaryDirectory() as scratch, torch_threads(1):
@@ -98,7 +83,7 @@ def atari(run: RunFolder) -> Figures:
                 job = recorder.steps(player, run.round, np.zeros(0, int), np.zeros(0))
                 # The first round's short episodes are mostly resets, which would flatter the share.
                 steps = run.config.recording.steps[-1]
-                job = replace(job, wanted=steps, in_short_episodes=0, recent_lengths=[1])
+                job = replace(job, wanted=steps, in_short_episodes=0, recent_lengths=lengths)
                 began = time.perf_counter()
                 episodes = job()
                 recorder.writer.add(episodes)
@@ -120,8 +105,8 @@ def main() -> None:
     parser.add_argument("vectors", type=Path)
     parser.add_argument("atari", type=Path)
     options = parser.parse_args()
-    runs = (RunFolder.read(path, None) for path in (options.vectors, options.atari))
-    report_figures("updates", updates(next(runs)), atari(next(runs)))
+    vectors, game = (RunFolder.read(path, None) for path in (options.vectors, options.atari))
+    report_figures("updates", updates("numbers", vectors), updates("pixels", game), atari(game))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,12 @@ from tests.learners.small import shrunk
 from tests.toy import QUICK, toy
 from worldmodels.models.train_state import Optimiser, TrainState
 from worldmodels.runs.starting import config_for_env
+from worldmodels.training import control
+from worldmodels.training.actor_critic import update_alone
 
 AWAY = torch.device("mps")
 MAY_MIX = {"copy_", "__getitem__", "_has_compatible_shallow_copy_type", "__set__", "to"}
+READS = {"cpu", "item", "tolist", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
 
 
 def is_away(tensor):
@@ -25,6 +28,7 @@ def is_away(tensor):
 
 class PretendAccelerator(TorchFunctionMode):
     moved = 0
+    waits = 0  # for values to come back
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
@@ -35,6 +39,8 @@ class PretendAccelerator(TorchFunctionMode):
         away = any(map(is_away, tensors))
         if function == torch.Tensor.device.__get__ and away:
             return AWAY
+        by_mask = name.endswith("etitem__") and any(x.dtype == torch.bool for x in tensors[1:])
+        self.waits += away and (name in READS or by_mask)
         if away and name not in MAY_MIX:
             home = [x for x in tensors if x.ndim and not is_away(x)]
             indices = name == "__setitem__" and not any(x.is_floating_point() for x in home)
@@ -104,6 +110,23 @@ def test_every_stage_keeps_its_tensors_on_the_device(name):
     with PretendAccelerator() as accelerator:
         result = worldmodels.run(CONFIGS[name](), "run", device="mps", **QUICK)
     assert accelerator.moved > 30 and result["episodes"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["general", "general from pixels"])
+def test_no_update_of_the_general_method_waits_for_the_device(name, monkeypatch):
+    waits = []
+
+    def counted(learner, _, graphed):
+        update_alone(learner, 1, graphed=graphed)  # which fills the pool of windows
+        before = accelerator.waits
+        update_alone(learner, 8, graphed=graphed)
+        waits.append(accelerator.waits - before)
+
+    monkeypatch.setattr(control, "update_alone", counted)
+    with PretendAccelerator() as accelerator:
+        worldmodels.run(CONFIGS[name](), "run", device="mps", **QUICK)
+    assert set(waits) == {0} and accelerator.waits > 0
 
 
 def test_gradients_are_clipped_on_a_device_with_no_foreach_kernels():

@@ -17,9 +17,11 @@ from worldmodels.models.layers import Units
 from worldmodels.models.memory import features_of, observe
 from worldmodels.models.train_state import Averaging, Optimiser, TrainState
 from worldmodels.replay import history as histories
+from worldmodels.replay.frames import Frames
 from worldmodels.replay.history import History
 from worldmodels.task import ActionSpace, Task
-from worldmodels.training.actor_critic import ActorCritic, Goal
+from worldmodels.training.actor_critic import ActorCritic, update_alone
+from worldmodels.training.actor_critic_loss import Goal
 from worldmodels.training.experience import FixedLatents
 from worldmodels.training.joint import _lambda_returns
 
@@ -101,7 +103,7 @@ def test_the_critic_learns_from_m_what_actions_that_were_never_taken_are_worth(h
         for model in (kinds.new_controller(sizes | {"kind": "linear"}), new_critic(sizes))
     )
     experience = FixedLatents(memory, history, 0)
-    now = experience.draw(1, rng).starts
+    now = experience.reader(*experience.draw(1, rng)).starts
     every = torch.arange(4.0)[:, None]
     _, expected = memory.step(now.state.expand(4, -1), now.z.expand(4, -1), every)
     rewards = expected.outcome(expected.z.average()).reward
@@ -109,10 +111,9 @@ def test_the_critic_learns_from_m_what_actions_that_were_never_taken_are_worth(h
     goal = Goal(discount=0.0, entropy_gap=1.0, least_scale=float(rewards.std()), can_end=False)
     critic.model.scale.fill_(goal.least_scale)
     learner = ActorCritic(
-        settings, goal, experience, Sampling(0), controller, critic, None, torch.zeros(())
+        settings, goal, experience, Sampling(0), controller, critic, None, torch.zeros(()), rng
     )
-    for _ in range(80):
-        learner.update(rng)
+    update_alone(learner, 80, graphed=False)
     values = critic.average(features_of(memory, *now).expand(4, -1), every)
     assert ((values - rewards).std() < 0.3 * rewards.std()) == bool(horizon)
 
@@ -185,3 +186,11 @@ def test_only_the_newest_frames_stay_in_memory(monkeypatch):
     assert newest.lengths.tolist() == [frames[0, 0, 0, 0] for frames in newest.frames] == [3, 4]
     rewards = np.concatenate([each.rewards for each in episodes[2:]])
     np.testing.assert_allclose(newest.at_steps(newest.rewards), rewards, rtol=1e-6)
+
+
+def test_the_frame_before_an_episodes_first_is_itself():
+    numbered = np.split(np.arange(9, dtype=np.uint8), [4, 6])
+    rows = np.array([2, 3, 4, 5, 5, 0, 1, 8, 6])
+    frames, previous = Frames(numbered, torch.device("cpu")).at(rows)
+    assert frames.tolist() == rows.tolist()
+    assert previous.tolist() == [1, 2, 4, 4, 4, 0, 0, 7, 6]

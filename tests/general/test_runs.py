@@ -64,13 +64,47 @@ def test_typing_the_stages_by_hand_gives_the_same_files(unbroken):
 
 
 @pytest.mark.slow
-def test_the_workers_change_nothing_but_the_seed_does(unbroken):
+def test_the_workers_change_nothing(unbroken):
     run("two", workers=2)
     assert_same(unbroken, "two")
-    runs = run("seeds", seeds=range(2))["runs"]
-    assert [each["run_dir"] for each in runs] == ["seeds/seed0", "seeds/seed1"]
-    assert_same(unbroken, "seeds/seed0")
-    assert not same_contents(unbroken / "rollouts.h5", "seeds/seed1/rollouts.h5")
+
+
+@pytest.fixture(scope="module")
+def batch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("general") / "seeds"
+    runs = run(folder, 400, seeds=range(3))["runs"]
+    assert [each["run_dir"] for each in runs] == [f"{folder}/seed{n}" for n in range(3)]
+    assert not same_contents(folder / "seed0/rollouts.h5", folder / "seed1/rollouts.h5")
+    return folder
+
+
+def test_a_batch_of_seeds_that_is_stopped_between_two_of_them_ends_the_same(batch):
+    class Stop:
+        def on_round_end(self, run_dir, figures):
+            if (run_dir.name, figures["round"]) == ("seed2", 2):
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run("broken", 400, seeds=[2, 0], callbacks=[Stop()])
+    run("broken", 400, seeds=[0, 2])
+    for name in "seed0", "seed2":
+        assert_same(batch / name, f"broken/{name}")
+
+
+@pytest.mark.slow
+def test_workers_share_a_batch_of_seeds_and_change_nothing(batch):
+    run("two", 400, seeds=range(3), workers=2)
+    for name in "seed0", "seed1", "seed2":
+        assert_same(batch / name, f"two/{name}")
+
+
+def test_seeds_that_began_with_other_settings_keep_them():
+    for seed, width in (0, 8), (1, 16):
+        run(f"seeds/seed{seed}", 200, Harvest, {"ac_training.critic_layers": [width]}, seed=seed)
+    runs = worldmodels.run(Harvest, "seeds", steps=300, seeds=[0, 1], **QUICK)["runs"]
+    assert [each["env_steps"] for each in runs] == [300, 300]
+    critics = [weights.load(Path(x["run_dir"], "agent.safetensors"), "agent") for x in runs]
+    assert [each.meta["critic"]["model"]["critic_layers"] for each in critics] == [[8], [16]]
 
 
 @pytest.mark.slow

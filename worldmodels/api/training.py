@@ -1,6 +1,7 @@
 """The commands that record and train."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,6 +14,7 @@ from worldmodels.envs import given
 from worldmodels.errors import WorldModelsError
 from worldmodels.learners.muzero.reanalysis import reanalyse_file
 from worldmodels.pipeline import fine_tuning, loop, running, starting
+from worldmodels.pipeline.seeds import run_seeds
 from worldmodels.replay.history import History
 from worldmodels.runs.changes import check_remaining_work, require_world_model
 from worldmodels.runs.folder import RunFolder
@@ -75,7 +77,8 @@ def run(
     request = Request.of(keys, align, actions, pixel_range, step)
     path = as_path(run_dir) or starting.default_folder(config, observe)
 
-    def run_in(folder: Path, options: Options) -> dict[str, Any]:
+    @contextmanager
+    def opened_in(folder: Path, options: Options) -> Iterator[RunFolder]:
         if run_dir is not None:
             starting.require_subject(config, folder, options)
         if from_run is None:
@@ -88,15 +91,17 @@ def run(
             opening = fine_tuning.opened_from(parent, logs, folder, request, options)
         with opening as opened_run:
             opened_run.callbacks = callbacks
-            running.train(opened_run, pipe=as_path(ingest))
-            return running.close(opened_run)
+            yield opened_run
 
     if seeds is None:
-        return run_in(path, options)
+        with opened_in(path, options) as opened_run:
+            running.train(opened_run, pipe=as_path(ingest))
+            return running.close(opened_run)
     if options.get("seed") is not None or not seeds or len(set(seeds)) < len(seeds):
         raise WorldModelsError("Give one seed, or a list of different seeds, and not both.")
-    runs = [run_in(path / f"seed{n}", options | {"seed": n}) | {"seed": n} for n in seeds]
-    return {"run_dir": str(path), "runs": runs}
+    openings = [opened_in(path / f"seed{n}", options | {"seed": n}) for n in seeds]
+    results = zip(run_seeds(openings, as_path(ingest)), seeds, strict=True)
+    return {"run_dir": str(path), "runs": [result | {"seed": n} for result, n in results]}
 
 
 @checked

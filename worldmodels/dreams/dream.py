@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldmodels.models.devices import sent
 from worldmodels.models.memory import Expectation, Memory, Mixture, features_of
 
 Policy = Callable[[int, Tensor], Tensor]  # from the step's number and [B, F] to actions [B, A]
@@ -54,10 +55,10 @@ class Sampling(NamedTuple):
 
     def noise(self, memory: Memory, batch: int, steps: int, rng: np.random.Generator) -> DreamNoise:
         shape = batch, steps, memory.latent_dim
-        normal = torch.from_numpy(rng.standard_normal(shape, np.float32)).to(memory.device)
+        normal = sent(rng.standard_normal(shape, np.float32), memory.device)
         uniform = None
         if self.method == "mixture":
-            uniform = torch.from_numpy(rng.random(shape, np.float32)).to(memory.device)
+            uniform = sent(rng.random(shape, np.float32), memory.device)
         return DreamNoise(normal, uniform, self.temperature if memory.stochastic else 0.0)
 
 

@@ -53,6 +53,7 @@ def registered(env: Environment, kwargs: Mapping[str, Any], *, sent: bool) -> It
                 "Make a new one inside it."
             )
     maker = replace(maker, made_with=made_with)
+    outer = gym.registry.pop(name, None)  # each seed of a batch registers it
     gym.register(
         name, maker, reward_threshold=threshold, max_episode_steps=limit, disable_env_checker=True
     )
@@ -60,6 +61,8 @@ def registered(env: Environment, kwargs: Mapping[str, Any], *, sent: bool) -> It
         yield name
     finally:
         del gym.registry[name]
+        if outer is not None:
+            gym.registry[name] = outer
 
 
 def _keywords_of(env: Env, configured: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class ReplayLearner:
         if settings.frames is None and settings.games is None:
             raise WorldModelsError("Set a limit: learning.frames or learning.games.")
         task = recording_task(config, run.env, run.rollouts)
-        self._run = run
+        self.run = run
         self._algorithm: Algorithm = resolve_name(config.method.algorithm)(
             config, task, run.compute
         )
@@ -72,8 +72,8 @@ class ReplayLearner:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        config = self._run.config
-        saved = self._run.learning_state
+        config = self.run.config
+        saved = self.run.learning_state
         with torch_threads(config.learning.threads):
             self._build(saved)
             with self._experience:
@@ -93,7 +93,7 @@ class ReplayLearner:
         return not self._has_episodes_to_come and self._validated == self._batches
 
     def play(self) -> None:
-        settings = self._run.config.learning
+        settings = self.run.config.learning
         experience = self._experience
         if experience.waiting:
             episodes = experience.next_recorded(settings.episodes or RECORDED_AT_ONCE)
@@ -118,12 +118,12 @@ class ReplayLearner:
 
     def update_model(self) -> None:
         """One loss trains the model, the values and the policy."""
-        replay = self._run.config.replay
+        replay = self.run.config.replay
         enough_steps = max(min(replay.min_steps, replay.capacity // 4), 1)
         if len(self._buffer) < enough_steps or self._experience.taken < replay.min_games:
             return
         self._algorithm.after_play(self._buffer, self._new_episodes, self._batches)
-        rng = seeding.generator(self._run.seed, "batches", self._batches)
+        rng = seeding.generator(self.run.seed, "batches", self._batches)
         while self._owed >= 1:
             figures = self._algorithm.loss(self._buffer, rng)
             for name, figure in figures.items():
@@ -136,7 +136,7 @@ class ReplayLearner:
             self._algorithm.after_batch(self._batches)
 
     def update_policy(self) -> Candidate | None:
-        run = self._run
+        run = self.run
         period = run.config.learning.validate_every
         is_due = self._batches // period > max(self._validated, 0) // period
         is_last = not self._has_episodes_to_come and self._validated != self._batches
@@ -164,16 +164,16 @@ class ReplayLearner:
 
     @property
     def _repeat(self) -> int:
-        return self._run.config.general.action_repeat
+        return self.run.config.general.action_repeat
 
     @property
     def _has_episodes_to_come(self) -> bool:
         experience = self._experience
-        reached = self._run.config.learning.limit_reached(experience.games, experience.frames)
+        reached = self.run.config.learning.limit_reached(experience.games, experience.frames)
         return bool(experience.waiting) or not reached
 
     def _build(self, saved: Weights | None) -> None:
-        run = self._run
+        run = self.run
         algorithm = self._algorithm
         with descent.seeded(seeding.derive(run.seed, "network")):
             algorithm.build(saved)
@@ -204,7 +204,7 @@ class ReplayLearner:
 
     def _rate(self) -> float:
         """The learning rate times max(d^k, floor), after k thousand batches."""
-        settings = self._run.config.learning
+        settings = self.run.config.learning
         decay = settings.rate_decay ** (self._batches / 1000)
         return settings.learning_rate * max(decay, settings.rate_floor)
 
@@ -216,10 +216,10 @@ class ReplayLearner:
         """The episodes go first: a state must never count one that is not on disk."""
         experience = self._experience
         experience.save()
-        self._run.logs.add("games", self._games, key=["game"])
+        self.run.logs.add("games", self._games, key=["game"])
         self._games.clear()
         agent = self._algorithm.agent(self._batches)
-        weights.save(self._run.latest, agent)
+        weights.save(self.run.latest, agent)
         arrays = prefixed("networks", checkpoints.arrays_of(self._algorithm.networks))
         arrays |= self._algorithm.extra_arrays
         arrays |= self._train_state.optimiser_arrays()
@@ -228,7 +228,7 @@ class ReplayLearner:
         meta |= {name: getattr(experience, name) for name in ("taken", "games", "frames")}
         meta |= {"batches": self._batches, "validated": self._validated}
         meta["first_loss"] = self._first_loss
-        weights.save(self._run.learner_state, Weights("learning", arrays, meta))
+        weights.save(self.run.learner_state, Weights("learning", arrays, meta))
         self._save_at = time.monotonic() + SAVE_EVERY_SECONDS
 
     def _resume(self, saved: Weights) -> None:
@@ -236,7 +236,7 @@ class ReplayLearner:
         with checkpoints.interpreting(saved):
             if (taken := saved.meta["taken"]) > experience.waiting:
                 raise WorldModelsError(
-                    f"{saved.origin} was trained on {taken:,} episodes, but {self._run.rollouts} "
+                    f"{saved.origin} was trained on {taken:,} episodes, but {self.run.rollouts} "
                     f"has {experience.waiting:,}. Put the recording back, or start a new folder."
                 )
             networks = checkpoints.tensors_of(saved.under("networks"))

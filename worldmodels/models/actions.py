@@ -60,6 +60,11 @@ class ActionCodec:
         each = f" for each of {list(batch)}" if math.prod(batch) > 1 else ""
         raise WorldModelsError(f"The model takes {space}{each}, not {actions!r:.200}.")
 
+    def bounded(self, like: Tensor) -> Tensor:
+        """1 for each number that has both bounds, and 0 for any other."""
+        _, _, bounded, *_ = self._on(like)
+        return bounded
+
     def clipped(self, actions: Tensor) -> Tensor:
         low, high, *_ = self._on(actions)
         return actions.clamp(low, high)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,12 +65,12 @@ class ChangeLstm(Memory):
 
     def step(self, state: Tensor, z: Tensor, action: Tensor) -> tuple[Tensor, Expectation]:
         x = self._embed(state, z, action)
-        h, c = torch.lstm_cell(x, self._cells(state), *self.lstm.parameters())
+        h, c = self._cell(x, state)
         return self._state(h, c, z), self._predict(z, x, h)
 
     def advance(self, state: Tensor, z: Tensor, action: Tensor) -> Tensor:
         x = self._embed(state, z, action)
-        h, c = torch.lstm_cell(x, self._cells(state), *self.lstm.parameters())
+        h, c = self._cell(x, state)
         return self._state(h, c, z)
 
     def unroll(self, state: Tensor, z: Tensor, actions: Tensor) -> tuple[Tensor, Expectation]:
@@ -82,7 +82,7 @@ class ChangeLstm(Memory):
         x = self._embed(state, z, actions)
         states = [state]
         for step, latent in zip(x.unbind(1), z.unbind(1), strict=True):
-            h, c = torch.lstm_cell(step, self._cells(states[-1]), *self.lstm.parameters())
+            h, c = self._cell(step, states[-1])
             states.append(self._state(h, c, latent))
         each = torch.stack(states, 1)
         return each, self._predict(z, x, each[:, 1:, : self.hidden_units])
@@ -98,6 +98,16 @@ class ChangeLstm(Memory):
         sizes = (units.rewards - self.reward_mean).abs()
         unit = float(self.reward_std if trained else sizes.mean())
         self.reward_std.fill_(max(unit, float(sizes.max()) / SYMLOG_REACH, 1e-8))
+
+    def _cell(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The LSTM's next h and c. `torch.lstm_cell` is the same, but `vmap` refuses it."""
+        lstm: Any = self.lstm
+        h, c = self._cells(state)
+        from_h = nn.functional.linear(h, lstm.weight_hh_l0, lstm.bias_hh_l0)
+        gates = from_h + nn.functional.linear(x, lstm.weight_ih_l0, lstm.bias_ih_l0)
+        write, keep, new, show = gates.chunk(4, -1)
+        c = keep.sigmoid() * c + write.sigmoid() * new.tanh()
+        return show.sigmoid() * c.tanh(), c
 
     def _cells(self, state: Tensor) -> tuple[Tensor, ...]:
         return state.chunk(2, -1)

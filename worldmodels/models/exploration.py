@@ -24,8 +24,8 @@ class Gaussian:
 
     def __init__(self, codec: ActionCodec) -> None:
         self._size = codec.n_outputs
-        bounded = np.isfinite(codec.space.bounds).all(0)
-        self._squashed = None if bounded.all() else torch.from_numpy(bounded)
+        self._codec = codec
+        self._is_bounded = np.isfinite(codec.space.bounds).all()
 
     def noise(self, rng: np.random.Generator, *batch: int) -> np.ndarray:
         return rng.standard_normal((*batch, self._size), np.float32)
@@ -37,8 +37,8 @@ class Gaussian:
         """A one-sample estimate for an action's mean dimension, `[...]`. Far out on the tanh it
         has no slope left, so a small cost on the outputs draws them back."""
         drawn = self.perturb(outputs, spread, noise)
-        if self._squashed is not None:  # a number with no bounds has no tanh
-            drawn, outputs = (x * self._squashed.to(x.device) for x in (drawn, outputs))
+        if not self._is_bounded:  # a number with no bounds has no tanh
+            drawn, outputs = (x * self._codec.bounded(x) for x in (drawn, outputs))
         slope = 1.001 - drawn.tanh().square()
         return ((_std(spread) * slope).log() - SATURATION_COST * outputs.square()).mean(-1)
 

@@ -79,19 +79,22 @@ class Features(Vision):
         z = self.encode_shifted(states, states if previous is None else previous, (0, 0))
         return z, torch.full_like(z, EXACT_LOG_VAR)
 
-    def encode_shifted(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> Tensor:
-        cells = self._first_layer(states, previous, shift)
+    def prepare(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> list[Tensor]:
+        # Whole numbers up to 255 are exact in bfloat16, which halves the memory to pass over.
+        precision = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
+        x = self._patches(states, previous, shift).to(precision)
+        x -= self._patches(self.typical[None], self.typical[None], shift).to(precision)
+        return [x]
+
+    def encode_prepared(self, *prepared: Tensor) -> Tensor:
+        cells = self._first_layer(*prepared)
         deep = self.encoder(cells.unflatten(1, self._grid).permute(0, 3, 1, 2))
         layout = self.waves @ deep.permute(0, 2, 3, 1).flatten(1, 2)
         z = self.project(layout.flatten(1)).float() + self.locate(self._centres(cells))
         return layer_norm(z, (self.latent_dim,))
 
-    def _first_layer(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> Tensor:
+    def _first_layer(self, x: Tensor) -> Tensor:
         """`[B, cells, channels]`. It is a convolution, but learns faster as one matrix product."""
-        # Whole numbers up to 255 are exact in bfloat16, which halves the memory to pass over.
-        precision = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
-        x = self._patches(states, previous, shift).to(precision)
-        x -= self._patches(self.typical[None], self.typical[None], shift).to(precision)
         still, moved = (self.patches.weight / CONTRAST).permute(0, 2, 3, 1).flatten(1).chunk(2, 1)
         # The weights of `moved` are for the previous frame less this one.
         return linear(x, torch.cat([still - moved, moved], 1), self.patches.bias).relu()

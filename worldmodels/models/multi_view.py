@@ -58,10 +58,13 @@ class MultiView(Vision):
     def learned_entries(self) -> Tensor:
         return torch.cat([vision.learned_entries() for vision in self._visions])
 
-    def encode_shifted(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> Tensor:
+    def prepare(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> list[Tensor]:
         pairs = self._pairs(states, previous)
-        each = [vision.encode_shifted(now, before, shift) for vision, now, before in pairs]
-        return torch.cat(each, 1)
+        return [vision.prepare(now, before, shift)[0] for vision, now, before in pairs]
+
+    def encode_prepared(self, *prepared: Tensor) -> Tensor:
+        each = zip(self._visions, prepared, strict=True)
+        return torch.cat([vision.encode_prepared(own) for vision, own in each], 1)
 
     def decoder_error(self, z: Tensor, states: Tensor) -> Tensor:
         each = zip(self.split(states), z.split(self._sizes, 1), strict=True)

@@ -18,7 +18,7 @@ def fast_products(allowed: bool = True) -> Iterator[None]:
     """Lets torch trade digits for speed in float32 products. On AMD it then uses oneDNN in place of
     MKL, at twice the rate.
 
-    oneDNN compiles a kernel for each new shape, which takes a millisecond and keeps half a megabyte.
+    oneDNN compiles a kernel for each new shape, at a cost of a millisecond and half a megabyte.
     """
     onednn: Any = torch.backends.mkldnn
     products = onednn.matmul

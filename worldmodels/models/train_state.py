@@ -1,9 +1,8 @@
 """A network in training, with its optimiser and the running average of its weights."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -72,9 +71,11 @@ class TrainState(Generic[Model]):
         return self.model, self.average
 
     def step(self, loss: Tensor) -> None:
-        step_together([self], loss)
+        loss.backward(inputs=self._weights)
+        self.descend()
 
-    def _descend(self) -> None:
+    def descend(self) -> None:
+        """The step, for weights that have their gradients already."""
         settings = self._settings
         self.steps += 1
         (group,) = self._optimiser.param_groups
@@ -147,10 +148,3 @@ class TrainState(Generic[Model]):
             moments = {"step": saved.arrays["steps"], "exp_avg": mean, "exp_avg_sq": square}
             arrays |= prefixed(f"adam.{name}", moments)
         return Weights(saved.kind, arrays, saved.meta, saved.origin)
-
-
-def step_together(networks: Sequence[TrainState[Any]], loss: Tensor) -> None:
-    """One pass back through a loss that they share, and a step of each one's own optimiser."""
-    loss.backward(inputs=[weight for network in networks for weight in network._weights])
-    for network in networks:
-        network._descend()

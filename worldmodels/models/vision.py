@@ -107,8 +107,15 @@ class Vision(nn.Module):
     def encode_shifted(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> Tensor:
         """z for that training. Only the learned entries have a gradient, and see the images moved
         by `shift` pixels."""
+        return self.encode_prepared(*self.prepare(states, previous, shift))
+
+    def prepare(self, states: Tensor, previous: Tensor, shift: tuple[int, int]) -> list[Tensor]:
+        """The part of `encode_shifted` in which no weight learns: one tensor for each view."""
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return self.encode(states, previous)[0]
+            return [self.encode(states, previous)[0]]
+
+    def encode_prepared(self, *prepared: Tensor) -> Tensor:
+        return prepared[0]
 
     def decoder_error(self, z: Tensor, states: Tensor) -> Tensor:
         """What trains the decoder of the learned entries, `[B]`."""

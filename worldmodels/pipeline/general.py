@@ -21,6 +21,7 @@ from worldmodels.config.schema import at_round
 from worldmodels.episode import Episode
 from worldmodels.intervals import readable
 from worldmodels.pipeline.paper import PaperLearner
+from worldmodels.pipeline.team import Plan, Team, side_by_side
 from worldmodels.progress import bar, hushed, log
 from worldmodels.replay.history import History
 from worldmodels.reporting.advice import NO_SIGNAL
@@ -48,8 +49,9 @@ class NextRound(NamedTuple):
 
 
 class GeneralLearner(PaperLearner):
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, team: Team) -> None:
         super().__init__(run)
+        self._team = team
         config = run.config
         by_steps = bool(config.recording.steps) or not self.has_simulator
         self._has_short_rounds = by_steps and config.rnn_training.carry_on
@@ -80,7 +82,7 @@ class GeneralLearner(PaperLearner):
             super().play()
             return
         if self._next is None:
-            (self._next,) = self._side_by_side([self._plan_next_round()])
+            (self._next,) = side_by_side([self.run], [self._plan_next_round()])
         self.run.begin_round(self.run.round + 1)
         if self._recorder is not None:
             self._recorder.writer.add(self._next.episodes)
@@ -99,19 +101,20 @@ class GeneralLearner(PaperLearner):
         else:
             super().update_model()
             self._history = load_history(run)
+        if self.has_controller:
+            # Steps are not played ahead for a round that may never come.
+            may_stop = validation_budget(run, self._history).goal is not None
+            plays_ahead = self._continues_in_memory() and not may_stop
+            control = plan_control(run)
+            ahead = self._plan_next_round() if plays_ahead else None
+            self._team.add(Plan(run, control, self._history, ahead))
 
     def update_policy(self) -> Candidate | None:
         run = self.run
         history = self._history
         if history is None or not self.has_controller:
             return None
-        jobs: list[Callable[[], Any]] = [partial(plan_control(run), history)]
-        # Steps are not played ahead for a round that may never come.
-        may_stop = validation_budget(run, history).goal is not None
-        if self._continues_in_memory() and not may_stop:
-            jobs.append(self._plan_next_round())
-        control, *ahead = self._side_by_side(jobs)
-        self._next = next(iter(ahead), None)
+        control, self._next = self._team.results(run)
         save_control(run, history, control)
         with run.timing("train_es"):
             return trained_agent(run, history)
@@ -151,15 +154,6 @@ class GeneralLearner(PaperLearner):
             assert steps is not None
             return partial(_next_frames, steps)
         return partial(_next_round, steps, run.load("vae"), plan_memory(run, number), history)
-
-    def _side_by_side(self, jobs: list[Callable[[], Any]]) -> list[Any]:
-        with self.run.timing("play_and_train"):
-            # A worker would have nothing to do beside this process, and would only take memory.
-            if not self.has_simulator:
-                return [job() for job in jobs]
-            if self.run.config.learns_features:  # the frames are too many to send
-                return self.run.compute.workers.beside(*jobs)
-            return self.run.compute.for_networks().workers.call(jobs)
 
 
 def _next_round(

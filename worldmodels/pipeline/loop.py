@@ -1,7 +1,7 @@
 """The round loop of every method: play, store, update, validate, keep the best, resume."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -33,6 +33,8 @@ class RoundCallback(Protocol):
 class Learner(Protocol):
     """A method. Each step skips what is done already, so the same call resumes."""
 
+    run: RunFolder
+
     def opened(self) -> AbstractContextManager[object]:
         """Holds its recording and its progress bar while the rounds go on."""
 
@@ -51,23 +53,33 @@ class Learner(Protocol):
         """End the round. A kill after this repeats none of it."""
 
 
-def train(run: RunFolder, learner: Learner, on_candidate: OnCandidate | None = None) -> None:
-    """`on_candidate` sees each round's agent, while the run's best is still an earlier one."""
-    if run.config.run.eval_kwargs:
-        task_of(run.eval_env)  # a mistake there should not wait for the first validation
-    with learner.opened():
-        while not learner.finished:
-            learner.play()
-            learner.update_model()
-            figures = None
-            if (candidate := learner.update_policy()) is not None:
-                if on_candidate is not None:
-                    on_candidate(candidate)
-                figures = validate(run, candidate)
-            learner.save()
-            for callback in run.callbacks:
-                if figures is not None and isinstance(callback, RoundCallback):
-                    callback.on_round_end(run.path, dict(figures))
+def train(learners: Sequence[Learner], on_candidate: OnCandidate | None = None) -> None:
+    """Several take each round in step, so that they can share its work. `on_candidate` sees each
+    round's agent, while the run's best is still an earlier one."""
+    with ExitStack() as stack:
+        for learner in learners:
+            if learner.run.config.run.eval_kwargs:
+                task_of(learner.run.eval_env)  # a mistake there should not wait for a validation
+            stack.enter_context(learner.opened())
+        while waiting := [learner for learner in learners if not learner.finished]:
+            for learner in waiting:
+                learner.play()
+                learner.update_model()
+            for learner in waiting:
+                _end_round(learner, on_candidate)
+
+
+def _end_round(learner: Learner, on_candidate: OnCandidate | None) -> None:
+    run = learner.run
+    figures = None
+    if (candidate := learner.update_policy()) is not None:
+        if on_candidate is not None:
+            on_candidate(candidate)
+        figures = validate(run, candidate)
+    learner.save()
+    for callback in run.callbacks:
+        if figures is not None and isinstance(callback, RoundCallback):
+            callback.on_round_end(run.path, dict(figures))
 
 
 def validate(run: RunFolder, candidate: Candidate) -> dict[str, object]:

@@ -12,6 +12,7 @@ from worldmodels.learners.replay_learner import ReplayLearner
 from worldmodels.pipeline import loop
 from worldmodels.pipeline.general import GeneralLearner
 from worldmodels.pipeline.paper import PaperLearner
+from worldmodels.pipeline.team import Team
 from worldmodels.plots.canvas import save_figure
 from worldmodels.plots.learning_curve import learning_curve
 from worldmodels.progress import log
@@ -42,15 +43,36 @@ def train(
                 f"{config.run.learner} has no M and no epochs, so a callback needs on_round_end."
             )
         with run.timing(f"train_{config.run.learner}"):
-            loop.train(run, ReplayLearner(run, warm_start, pipe), on_candidate)
+            loop.train([ReplayLearner(run, warm_start, pipe)], on_candidate)
         return
+    _begin(run, pipe)
+    is_general = config.run.learner == "general"
+    learner = GeneralLearner(run, Team(is_batch=False)) if is_general else PaperLearner(run)
+    loop.train([learner], on_candidate)
+    _finish(run)
+
+
+def train_seeds(runs: Sequence[RunFolder], pipe: Path | None) -> None:
+    """As one batch, on the first one's workers. See `train_together` for what they must be."""
+    for run in runs:
+        run.compute = runs[0].compute
+        _begin(run, pipe)
+    team = Team(is_batch=True)
+    loop.train([GeneralLearner(run, team) for run in runs])
+    for run in runs:
+        _finish(run)
+
+
+def _begin(run: RunFolder, pipe: Path | None) -> None:
     if pipe is not None:
         raise WorldModelsError("Only C51, MuZero and AlphaZero take episodes from a pipe.")
-    if config.finish.epochs and not config.general.game_name:
+    if run.config.finish.epochs and not run.config.general.game_name:
         raise WorldModelsError("A finish needs a simulator: set finish.epochs = 0.")
     _reopen_for_new_logs(run)
-    learner = GeneralLearner(run) if config.run.learner == "general" else PaperLearner(run)
-    loop.train(run, learner, on_candidate)
+
+
+def _finish(run: RunFolder) -> None:
+    config = run.config
     settings = config.finish.model_dump(mode="json")
     if config.finish.epochs and run.state.finish != settings:
         with run.timing("finish"):

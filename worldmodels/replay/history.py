@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from worldmodels.episode import Ending, Episode, digest
+from worldmodels.models.devices import sent
 from worldmodels.models.layers import Units
 from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch
@@ -184,14 +185,6 @@ class History:
         """Of each window's steps and of the one after, `[B, T + 1]`. An episode's last repeats."""
         return self._windows(places, length).rows
 
-    def frames_at(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The frame of each of the `rows` `[N]`, and the one before it in its episode."""
-        episodes = np.searchsorted(self.firsts, rows, "right") - 1
-        places = list(zip(episodes.tolist(), (rows - self.firsts[episodes]).tolist(), strict=True))
-        frames = np.array([self.frames[episode][step] for episode, step in places])
-        previous = np.array([self.frames[episode][max(step - 1, 0)] for episode, step in places])
-        return frames, previous
-
     def windows(self, places: Places, length: int, state: Tensor) -> Batch:
         """From those places, at which M has that `state`. None spans two episodes."""
         windows = self._windows(places, length)
@@ -205,7 +198,7 @@ class History:
             windows.next_mask,
             self.informed[steps],
         )
-        return Batch(*(torch.from_numpy(x).to(state.device) for x in arrays))._replace(state=state)
+        return Batch(*(sent(x, state.device) for x in arrays))._replace(state=state)
 
     def _windows(self, places: Places, length: int) -> Windows:
         episode, step = places

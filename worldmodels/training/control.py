@@ -1,6 +1,9 @@
 """One round of C's and the critic's training, carried on from the last. A V that learns features
 is trained in it too, and then so is M."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,21 +14,26 @@ from worldmodels import seeding
 from worldmodels.config.schema import Config, at_round
 from worldmodels.dreams.dream import Sampling
 from worldmodels.dreams.look_ahead import Looking, has_few_options
-from worldmodels.dreams.out_of_distribution import OutOfDistributionPenalty
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints, descent, kinds
 from worldmodels.models.controller import Controller
 from worldmodels.models.critic import Critic, new_critic
 from worldmodels.models.layers import Units, standardise_inputs
-from worldmodels.models.memory import Memory
 from worldmodels.models.precision import fast_products
 from worldmodels.models.train_state import Averaging, TrainState
-from worldmodels.progress import bar
 from worldmodels.replay.history import History
-from worldmodels.training.actor_critic import FIRST_LOG_TEMPERATURE, REAL_TRACE, ActorCritic, Goal
+from worldmodels.training.actor_critic import (
+    FIRST_LOG_TEMPERATURE,
+    ActorCritic,
+    rate_share,
+    update_alone,
+    update_together,
+)
+from worldmodels.training.actor_critic_loss import REAL_TRACE, Goal
 from worldmodels.training.experience import Experience, FixedLatents, best_last
 from worldmodels.training.joint import LearnedLatents
+from worldmodels.training.offline import caution_for, learn_from_logs
 from worldmodels.training.spec import carried_optimiser
 from worldmodels.training.stand_ins import StandIn, dream_world
 from worldmodels.training.work import differences, settings_that_count
@@ -33,6 +41,7 @@ from worldmodels.weights import Weights, prefixed
 from worldmodels.workers.threads import torch_threads
 
 KIND = "actor and critic"
+NETWORKS = ("controller", "critic", "vae", "memory")  # in the order of `ActorCritic.networks`
 CONTROLLER_AVERAGING = Averaging(decay=0.95)
 CRITIC_AVERAGING = Averaging(decay=0.85)
 # The averages of networks that learn together must lag alike, or they would not fit each other.
@@ -42,11 +51,6 @@ FIRST_CRITIC_SCALE = 5  # in units of reward
 DISCOUNT = 0.987
 DISCOUNT_WITH_ENDS = 0.996  # a fall or a goal is the outcome of many earlier steps
 FIRST_HORIZON = 0.3  # of the last one, 1 / (1 - discount), which is reached half way
-LAST_RATE = 0.3  # of the learning rates
-SETTLING = 0.25  # the last share of the run, over which they fall to that
-CLONING_UPDATES = 300
-CLONING_FOCUS = 4  # times `recency`
-CLONING = (1.0, 0.5)  # its weight at first and from half way on, in units of the critic's scale
 LOOK_AHEAD_TEMPERATURE = 0.5  # of C's
 FEATURE_CHANGE = 0.5  # the unit in which M predicts a learned number
 
@@ -61,48 +65,64 @@ class ControlRound:
 
     def __call__(self, history: History) -> Weights:
         """The new state: every network that was trained, with its average and its optimiser."""
+        if (state := self.trained_already(history)) is not None:
+            return state
+        work = _with_fingerprint(self.work(history))
+        history = history.with_rewards_clipped(self.config.rnn_training.reward_clip)
+        world = None
+        if self._is_offline and self.updates:
+            history = best_last(history)
+            if self.config.ac_training.horizon:
+                seed = self.config.general.seed
+                world = dream_world(self.model, history, seed, self.device, self.state)
+        by_line = self.config.rnn_training.is_ensemble and world is None
+        with self.computing(by_line=by_line), self.seeded():
+            learner, meta = self.learner(history, world)
+            if self._is_offline:
+                progress = np.linspace(self.round - 1, self.round, self.updates, endpoint=False)
+                learn_from_logs(learner, history, np.minimum(progress / self.config.rounds, 1))
+            else:
+                update_alone(learner, self.updates, graphed=self.is_graphed)
+        return self.state_of(learner, meta | work, world)
+
+    def work(self, history: History) -> dict[str, Any]:
+        """All that decides the result."""
         config = self.config
-        seed = config.general.seed
         settings = settings_that_count(config.ac_training)
         work = {
             "inputs": history.identity,
             "config": settings | {"temperature": config.rnn_training.temperature},
-            "seed": seed,
+            "seed": config.general.seed,
             "round": self.round,
         }
         if config.learns_features:
             parts = config.vae_training, config.rnn_training
-            work |= dict(zip(("vae", "memory"), map(settings_that_count, parts), strict=True))
-        else:
-            work |= {"vae": history.vae, "memory": self.model.identity}
-        # Earlier releases stored only some of these.
-        if self.state is not None and not differences(work | self.state.meta, work):
-            return self.state
-        history = history.with_rewards_clipped(config.rnn_training.reward_clip)
-        world = None
-        if self._is_offline and at_round(config.ac_training.updates, self.round):
-            history = best_last(history)
-            if config.ac_training.horizon:
-                world = dream_world(self.model, history, seed, self.device, self.state)
-        predicts_by_line = config.rnn_training.is_ensemble and world is None
-        threads = 1
-        if config.learns_features:  # one core plays meanwhile
-            threads = config.vae_training.threads or max(torch.get_num_threads() - 1, 1)
-        with (
-            torch_threads(threads),
-            fast_products(not predicts_by_line),  # a line needs every digit
-            descent.seeded(seeding.derive(seed, "control", self.round)),
-        ):
-            rng = seeding.generator(seed, "control", self.round)
-            arrays, meta = self._train(history, world, rng)
-        if world is not None:
-            arrays |= prefixed("world", world.arrays)
-            meta["world"] = world.meta
-        return Weights(KIND, arrays, meta | work | {"job": seeding.fingerprint(work)})
+            return work | dict(zip(("vae", "memory"), map(settings_that_count, parts), strict=True))
+        return work | {"vae": history.vae, "memory": self.model.identity}
 
-    def _train(
-        self, history: History, world: Weights | None, rng: np.random.Generator
-    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def trained_already(self, history: History) -> Weights | None:
+        work = self.work(history)
+        # Earlier releases stored only some of these.
+        if self.state is None or differences(work | self.state.meta, work):
+            return None
+        return self.state
+
+    @contextmanager
+    def computing(self, *, by_line: bool = False) -> Iterator[None]:
+        """A line needs every digit of its products."""
+        threads = 1
+        if self.config.learns_features:  # one core plays meanwhile
+            threads = self.config.vae_training.threads or max(torch.get_num_threads() - 1, 1)
+        with torch_threads(threads), fast_products(not by_line):
+            yield
+
+    def seeded(self) -> AbstractContextManager[None]:
+        return descent.seeded(seeding.derive(self.config.general.seed, "control", self.round))
+
+    def learner(
+        self, history: History, world: Weights | None = None
+    ) -> tuple[ActorCritic, dict[str, Any]]:
+        """And the descriptions of its networks."""
         config = self.config
         settings = config.ac_training
         experience: Experience
@@ -130,56 +150,39 @@ class ControlRound:
             standardise_inputs(model, units)
 
         sampling = Sampling(config.rnn_training.temperature, config.es_training.sampling)
-        caution = self._caution(memory, history, units)
+        caution = caution_for(memory, history, units, settings.caution if self._is_offline else 0)
+        rng = seeding.generator(config.general.seed, "control", self.round)
         learner = ActorCritic(
-            settings, goal, experience, sampling, controller, critic, caution, log_temperature
+            settings, goal, experience, sampling, controller, critic, caution, log_temperature, rng
         )
         if isinstance(experience, LearnedLatents):
-            experience.appraise(learner.appraise, goal.discount, REAL_TRACE)
-        updates = at_round(settings.updates, self.round)
-        if self._is_offline:
-            best = FixedLatents(memory, history, CLONING_FOCUS * settings.recency)
-            rows = self._learn_from_logs(learner, best, controller, critic, updates, rng)
-        else:
-            rows = [learner.update(rng) for _ in range(updates)]
-
-        means = torch.stack(rows).mean(0).tolist() if rows else []
-        arrays = {"tuned": log_temperature[None].cpu().numpy()}
-        networks: list[TrainState[Any]] = [controller, critic, *experience.networks]
-        for name, network in zip(("controller", "critic", "vae", "memory"), networks, strict=False):
-            arrays |= _arrays(name, network)
+            experience.appraise(learner.loss.appraise, goal.discount, REAL_TRACE)
         meta |= {"critic": critic_sizes, "action_space": space, "discount": goal.discount}
-        if settings.look_ahead and has_few_options(memory):
-            temperature = LOOK_AHEAD_TEMPERATURE * float(log_temperature.exp())
-            looking = Looking(settings.look_ahead, goal.discount, temperature, goal.can_end)
-            meta["look_ahead"] = looking._asdict()
-        return arrays, meta | {"figures": dict(zip(("mean_value", "entropy"), means, strict=False))}
+        return learner, meta
 
-    def _learn_from_logs(
-        self,
-        learner: ActorCritic,
-        best: Experience,
-        controller: TrainState[Controller],
-        critic: TrainState[Critic],
-        updates: int,
-        rng: np.random.Generator,
-    ) -> list[torch.Tensor]:
-        """C begins as a copy of the `best` episodes, and is let go by degrees. One round is
-        usually all that there is, so the schedules move within it."""
-        settings = self.config.ac_training
-        if not controller.steps:
-            for _ in range(min(CLONING_UPDATES, updates // 4)):
-                controller.step(learner.cloning_loss(best.draw(0, rng)))
-        rows = []
-        with bar("train controller", updates, "steps") as shown:
-            for number in range(updates):
-                progress = min((self.round - 1 + number / updates) / self.config.rounds, 1)
-                controller.learning_rate = _rate_share(progress) * settings.learning_rate
-                critic.learning_rate = _rate_share(progress) * settings.critic_learning_rate
-                cloning = settings.caution * float(np.interp(progress, (0, 0.5), CLONING))
-                rows.append(learner.update(rng, cloning * learner.cloning_loss(best.draw(0, rng))))
-                shown.update()
-        return rows
+    def state_of(
+        self, learner: ActorCritic, meta: dict[str, Any], world: Weights | None = None
+    ) -> Weights:
+        arrays = {"tuned": learner.log_temperature[None].cpu().numpy()}
+        for name, network in zip(NETWORKS, learner.networks, strict=False):
+            arrays |= _arrays(name, network)
+        meta = meta | {"figures": learner.figures()}
+        depth, goal = learner.settings.look_ahead, learner.goal
+        if depth and has_few_options(learner.experience.memory):
+            temperature = LOOK_AHEAD_TEMPERATURE * float(learner.log_temperature.exp())
+            meta["look_ahead"] = Looking(depth, goal.discount, temperature, goal.can_end)._asdict()
+        if world is not None:
+            arrays |= prefixed("world", world.arrays)
+            meta["world"] = world.meta
+        return Weights(KIND, arrays, meta)
+
+    @property
+    def updates(self) -> int:
+        return at_round(self.config.ac_training.updates, self.round)
+
+    @property
+    def is_graphed(self) -> bool:
+        return self.device.type == "cuda" and has_plain_loss(self.config)
 
     @property
     def _is_offline(self) -> bool:
@@ -208,7 +211,7 @@ class ControlRound:
         self, model: Any, learning_rate: float, averaging: Averaging
     ) -> TrainState[Any]:
         if self.config.rounds > 1:
-            learning_rate *= _rate_share(self._progress)
+            learning_rate *= rate_share(self._progress)
         optimiser = carried_optimiser(learning_rate, averaging)
         if self.config.learns_features:
             optimiser = replace(
@@ -275,21 +278,48 @@ class ControlRound:
             model.fit_units(units, trained=state is not None)
         return experience, units, {"vae_model": self.model.meta["model"], "memory_model": sizes}
 
-    def _caution(
-        self, memory: Memory, history: History, units: Units
-    ) -> OutOfDistributionPenalty | None:
-        weight = self.config.ac_training.caution
-        if not (self._is_offline and weight):
-            return None
-        odd = np.repeat(np.arange(len(history.lengths)) % 2 == 1, history.lengths)
-        arrays = history.at_steps(history.z), history.at_steps(history.actions), odd
-        z, actions, marks = (torch.from_numpy(x).to(self.device) for x in arrays)
-        return OutOfDistributionPenalty(memory.inputs(z, actions), marks, units.rewards, weight)
+
+def train_together(lessons: Sequence[tuple[ControlRound, History]]) -> list[Weights]:
+    """What each round would give, but for rounding. They are of configs that differ only in their
+    seeds, and that `trains_in_batches` accepts."""
+    states = [each.trained_already(history) for each, history in lessons]
+    alike: dict[object, list[int]] = defaultdict(list)
+    for place, (each, history) in enumerate(lessons):
+        if states[place] is None:
+            alike[each.round, history.can_end].append(place)  # which set the discount
+    for places in alike.values():
+        for place, state in zip(places, _train_alike([lessons[n] for n in places]), strict=True):
+            states[place] = state
+    return [state for state in states if state is not None]
 
 
-def _rate_share(progress: float) -> float:
-    """Steps shrink towards the end, so that the last agent is as good as any."""
-    return float(np.interp(progress, (1 - SETTLING, 1), (1, LAST_RATE)))
+def _train_alike(lessons: Sequence[tuple[ControlRound, History]]) -> Iterator[Weights]:
+    first, _ = lessons[0]
+    clip = first.config.rnn_training.reward_clip
+    made = []
+    with first.computing():
+        for each, history in lessons:
+            with each.seeded():
+                made.append(each.learner(history.with_rewards_clipped(clip)))
+        update_together([learner for learner, _ in made], first.updates, graphed=first.is_graphed)
+    for (each, history), (learner, meta) in zip(lessons, made, strict=True):
+        yield each.state_of(learner, meta | _with_fingerprint(each.work(history)))
+
+
+def has_plain_loss(config: Config) -> bool:
+    """Whether `ActorCriticLoss` is known to keep its promise: a user's code might not."""
+    memory = config.rnn_training
+    is_lstm = memory.kind in ("change_lstm", "motion_lstm") and not memory.loss_term
+    return is_lstm and config.es_training.kind == "mlp" and bool(config.general.game_name)
+
+
+def trains_in_batches(config: Config) -> bool:
+    """Where V learns, a batch would have to hold every seed's frames."""
+    return config.run.learner == "general" and has_plain_loss(config) and not config.learns_features
+
+
+def _with_fingerprint(work: dict[str, Any]) -> dict[str, Any]:
+    return work | {"job": seeding.fingerprint(work)}
 
 
 def _mean_value(history: History, discount: float) -> float:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.starts import Replayed, replayed
+from worldmodels.models.devices import sent
 from worldmodels.models.memory import Memory
 from worldmodels.models.memory_loss import Batch
 from worldmodels.models.train_state import TrainState
@@ -27,6 +27,7 @@ class RealSteps(NamedTuple):
     steps: Batch
     features: Tensor  # [B, T + 1, F]
     starts: Starts  # for dreams
+    states: Tensor  # [B, T + 1, ...], M's. It is empty unless they are to be remembered
     predicted: Tensor | None = None  # [B, T, F], the features after each step as M expects them
     beyond: Tensor | None = None  # [B], the return from the last position on, as last worked out
     model_loss: Tensor | float = 0.0
@@ -35,11 +36,17 @@ class RealSteps(NamedTuple):
 class Experience(Protocol):
     memory: Memory  # to dream in
     networks: Sequence[TrainState[Any]]  # that learn from the critic's loss too
+    reader: nn.Module  # from a draw to `RealSteps`. It is a part of `ActorCriticLoss`
 
-    def draw(self, dreams: int, rng: np.random.Generator) -> RealSteps: ...
+    def draw(self, dreams: int, rng: np.random.Generator) -> tuple[Tensor, ...]: ...
 
-    def remember(self, returns: Tensor) -> None:
-        """The returns `[B, T]` that were found for the last draw."""
+    def remember(self, returns: Tensor, states: Tensor) -> None:
+        """What was found for the last draw: its returns `[B, T]`, and `RealSteps.states`."""
+
+
+class _AsDrawn(nn.Module):
+    def forward(self, features: Tensor, z: Tensor, state: Tensor, *steps: Tensor) -> RealSteps:
+        return RealSteps(Batch(*steps), features, Starts(z, state), features[:, :0])
 
 
 class FixedLatents:
@@ -48,22 +55,26 @@ class FixedLatents:
     def __init__(self, memory: Memory, history: History, recency: float) -> None:
         self.memory = memory
         self.networks: Sequence[TrainState[Any]] = ()
+        self.reader: nn.Module = _AsDrawn()
         self._history = history
         self._recency = recency
         self._pools: Iterator[Replayed] = iter(())
 
-    def draw(self, dreams: int, rng: np.random.Generator) -> RealSteps:
+    def draw(self, dreams: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
         if (pool := next(self._pools, None)) is None:
             pool = replay_some(self.memory, self._history, self._recency, rng)
             self._pools = iter([pool] * (POOL_UPDATES - 1))
         windows, starts = (
-            torch.from_numpy(rng.integers(len(z), size=count)).to(z.device)
+            sent(rng.integers(len(z), size=count), z.device)
             for z, count in ((pool.steps.z, WINDOWS), (pool.starts.z, dreams))
         )
-        steps = Batch._make(None if part is None else part[windows] for part in pool.steps)
-        return RealSteps(steps, pool.features[windows], pool.starts.take(starts))
+        return (
+            pool.features.index_select(0, windows),
+            *(part.index_select(0, starts) for part in pool.starts),
+            *(part.index_select(0, windows) for part in pool.steps if part is not None),
+        )
 
-    def remember(self, returns: Tensor) -> None:
+    def remember(self, returns: Tensor, states: Tensor) -> None:
         pass
 
 

@@ -37,6 +37,11 @@ class Workers:
         elif (count := count or min(loky.cpu_count(), MAX_DEFAULT_WORKERS)) > 1:
             self._pool = LocalPool(count)
 
+    @property
+    def size(self) -> int:
+        """The jobs that can run at once."""
+        return 1 if self._pool is None else max(self._pool.size, 1)
+
     def map(
         self, function: Callable[[Value, Job], Result], shared: Shared[Value], jobs: Iterable[Job]
     ) -> Iterator[Result]:

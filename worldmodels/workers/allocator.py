@@ -8,7 +8,7 @@ MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands a batch of frames back to the system after every update, and faults
+    """By default glibc hands a large batch back to the system after every update, and faults
     its pages in again for the next. That can take a third of the time."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
