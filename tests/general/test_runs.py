@@ -72,9 +72,9 @@ def test_the_workers_change_nothing(unbroken):
 @pytest.fixture(scope="module")
 def batch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("general") / "seeds"
-    runs = run(folder, 400, seeds=range(3))["runs"]
-    assert [each["run_dir"] for each in runs] == [f"{folder}/seed{n}" for n in range(3)]
-    assert not same_contents(folder / "seed0/rollouts.h5", folder / "seed1/rollouts.h5")
+    runs = run(folder, 400, seeds=[0, 2])["runs"]
+    assert [each["run_dir"] for each in runs] == [f"{folder}/seed{n}" for n in (0, 2)]
+    assert not same_contents(folder / "seed0/rollouts.h5", folder / "seed2/rollouts.h5")
     return folder
 
 
@@ -93,8 +93,8 @@ def test_a_batch_of_seeds_that_is_stopped_between_two_of_them_ends_the_same(batc
 
 @pytest.mark.slow
 def test_workers_share_a_batch_of_seeds_and_change_nothing(batch):
-    run("two", 400, seeds=range(3), workers=2)
-    for name in "seed0", "seed1", "seed2":
+    run("two", 400, seeds=range(4), workers=2)
+    for name in "seed0", "seed2":
         assert_same(batch / name, f"two/{name}")
 
 

@@ -56,7 +56,7 @@ class LookAhead(nn.Module):
                 return first.flatten(0, 1)
             value, advantages = self.critic.parts(features)
             seen.append(self.critic.join(value, advantages))
-            return self._greedy(advantages)
+            return self.greedy(advantages)
 
         noise = DreamNoise(starts.z.new_zeros(len(starts.z), self._settings.depth, 1), None, 0.0)
         future = imagine(memory, policy, starts, noise)
@@ -69,9 +69,10 @@ class LookAhead(nn.Module):
         options = torch.eye(sum(self._choices), device=advantages.device).split(self._choices, -1)
         parts = zip(advantages[:, None].split(self._choices, -1), options, strict=True)
         scores = [torch.where(own.sum(-1, keepdim=True) > 0, own, part) for part, own in parts]
-        return self._greedy(torch.cat(scores, -1))
+        return self.greedy(torch.cat(scores, -1))
 
-    def _greedy(self, scores: Tensor) -> Tensor:
+    def greedy(self, scores: Tensor) -> Tensor:
+        """The action that takes each choice's best option, from `[..., options]`."""
         return self.memory.codec.actions(self._as_outputs(scores))
 
     def _as_outputs(self, scores: Tensor) -> Tensor:

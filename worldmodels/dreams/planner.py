@@ -91,9 +91,7 @@ class EachOption:
         if self._guides.looking is None:
             outputs = self._guides.outputs(features_of(outlook.memory, *outlook.now))
             scores += outlook.errors.value[:, None] * Categorical(codec).log_chances(outputs)
-        best = torch.stack([part.argmax(-1) for part in scores.split(codec.choices, -1)], -1)
-        actions = best + torch.from_numpy(codec.space.bounds[0]).float()
-        return Choice(actions, plans, torch.zeros(len(plans), 1, 0))
+        return Choice(self._look_ahead.greedy(scores), plans, torch.zeros(len(plans), 1, 0))
 
 
 class Planner:

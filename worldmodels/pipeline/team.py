@@ -41,7 +41,7 @@ class Team:
     def _work(self) -> None:
         plans, self._plans = self._plans, []
         runs = [plan.run for plan in plans]
-        size = min(len(plans), runs[0].compute.for_networks().workers.size)
+        size = min(max(len(plans) // 2, 1), runs[0].compute.for_networks().workers.size)
         groups = [plans[first::size] for first in range(size)]
         controls = [
             partial(train_together if self._is_batch else _train_apart, _lessons(group))

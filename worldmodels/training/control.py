@@ -298,11 +298,12 @@ def _train_alike(lessons: Sequence[tuple[ControlRound, History]]) -> Iterator[We
     clip = first.config.rnn_training.reward_clip
     made = []
     with first.computing():
-        for each, history in lessons:
+        # MKL rounds a batch of one in its own way, and a second copy costs little.
+        for each, history in lessons if len(lessons) > 1 else [*lessons, *lessons]:
             with each.seeded():
                 made.append(each.learner(history.with_rewards_clipped(clip)))
         update_together([learner for learner, _ in made], first.updates, graphed=first.is_graphed)
-    for (each, history), (learner, meta) in zip(lessons, made, strict=True):
+    for (each, history), (learner, meta) in zip(lessons, made, strict=False):
         yield each.state_of(learner, meta | _with_fingerprint(each.work(history)))
 
 
