@@ -41,6 +41,21 @@ def hushed() -> Iterator[None]:
         log.setLevel(level)
 
 
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Each message meanwhile begins with the `name` of the run that it is about."""
+
+    def named(record: logging.LogRecord) -> bool:
+        record.msg = f"{name}: {record.msg}"
+        return True
+
+    log.addFilter(named)
+    try:
+        yield
+    finally:
+        log.removeFilter(named)
+
+
 def bar(label: str, total: int, unit: str, done: int = 0) -> tqdm:
     """A bar with the time remaining. In a log file it is written rarely."""
     live = sys.stderr.isatty()

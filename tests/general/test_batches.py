@@ -1,18 +1,20 @@
 """A round of updates gives the same networks alone, in a batch of seeds, and as a graph."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import worldmodels
 from tests.general.tasks import BRIEF, BRIEF_PIXELS, named
 from tests.toy import QUICK
 from worldmodels.config.loading import load_config
 from worldmodels.episode import Ending
-from worldmodels.training import control, graphs
+from worldmodels.training import control
 from worldmodels.training.control import ControlRound, train_together
 
 UPDATES = {"ac_training.updates": 9}  # enough for both lengths of window
@@ -23,7 +25,7 @@ TASKS = {
     "pixels": ("tests.toy_envs:Square", BRIEF_PIXELS),
 }
 # A CUDA graph cannot hold these: they bring a value to the host, or take one from it.
-NOT_CAPTURED = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "lift_fresh")
+NOT_CAPTURED = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh")
 
 
 class Planned(BaseException):
@@ -58,42 +60,53 @@ def test_each_seed_of_a_batch_learns_what_it_would_alone(name, monkeypatch):
 
 
 def test_seeds_with_other_discounts_or_with_nothing_to_do_keep_their_places(monkeypatch):
-    first, endless = first_round("box", 0, monkeypatch)
-    history = replace(endless, endings=np.full_like(endless.endings, Ending.TERMINATED))
+    first, history = first_round("box", 0, monkeypatch)
+    endless = replace(history, endings=np.full_like(history.endings, Ending.TRUNCATED))
     done = replace(first, state=first(history))
     states = train_together([(first, endless), (done, history), (first, history)])
     assert states[1] is done.state
     assert states[0].meta["discount"] < states[2].meta["discount"] == done.state.meta["discount"]
 
 
-def traced(module, tensors):
-    """Stands in for the capture. Python runs once, and then only its operations are repeated."""
-    weights = [weight for weight in module.parameters() if weight.requires_grad]
-    kind = type(module(*tensors))
+class Recorded:
+    """Stands in for a CUDA graph. It repeats the operations that it saw, on the same memory."""
 
-    def both_ways(*given):
-        found = module(*given)
-        return tuple(found), torch.autograd.grad(found.loss.sum(), weights, allow_unused=True)
+    def __init__(self):
+        self.operations = []
 
-    before = [x.clone() for x in (*module.parameters(), *module.buffers(), *tensors)]
-    graph = make_fx(both_ways)(*tensors)
-    assert all(map(torch.equal, before, (*module.parameters(), *module.buffers(), *tensors)))
-    for node in graph.graph.nodes:
-        assert not any(name in str(node.target) for name in NOT_CAPTURED), node.format_node()
-        if str(node.target).startswith("aten.index"):
-            indices = [x.meta["val"] for x in node.all_input_nodes[1:] if "val" in x.meta]
-            assert all(x.dtype != torch.bool for x in indices), node.format_node()
+    def replay(self):
+        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+            for operation, args, kwargs, places in self.operations:
+                for place, new in zip(places, tree_leaves(operation(*args, **kwargs)), strict=True):
+                    if place is not None and place.data_ptr() != new.data_ptr():
+                        place.copy_(new)
 
-    def replay(*given):
-        with torch.no_grad():
-            (loss, *others), gradients = graph(*given)
-        used = [
-            (x, slope) for x, slope in zip(weights, gradients, strict=True) if slope is not None
-        ]
-        carrier = sum(((x - x.detach()) * slope).sum() for x, slope in used)
-        return kind(loss + carrier / loss.numel(), *others)
 
-    return replay
+class Recording(TorchDispatchMode):
+    def __init__(self, graph, **_):
+        super().__init__()
+        self.graph = graph
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.overloadpacket.__name__
+        assert name not in NOT_CAPTURED
+        if name in ("index", "index_put", "index_put_"):
+            assert all(index is None or index.dtype != torch.bool for index in args[1])
+        given = memory_of((args, kwargs or {}))
+        result = operation(*args, **kwargs or {})
+        if not (operation.is_view or torch.Tag.inplace_view in operation.tags):
+            self.graph.operations.append((operation, *given, tree_leaves(memory_of(result))))
+        return result
+
+
+def memory_of(values):
+    """Each tensor as it is laid out now, without its place in autograd."""
+
+    def bare(x):
+        layout = x.storage_offset(), x.shape, x.stride()
+        return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage(), *layout)
+
+    return tree_map_only(torch.Tensor, bare, values)
 
 
 @pytest.mark.parametrize(
@@ -108,10 +121,13 @@ def test_replaying_the_first_update_gives_the_same_networks(name, seeds, capture
 
     wanted = train()
     made = []
-    monkeypatch.setattr(graphs, "capture", lambda *given: made.append(1) or traced(*given))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(Recorded()) or made[-1])
+    monkeypatch.setattr(torch.cuda, "graph", Recording)
+    for function in "Stream", "stream", "device", "synchronize", "graphs.graph_pool_handle":
+        monkeypatch.setattr(f"torch.cuda.{function}", lambda *_: nullcontext())
     monkeypatch.setattr(ControlRound, "is_graphed", True)
     assert_close(train(), wanted, 1e-4)
-    assert len(made) == captures
+    assert len(made) == 2 * captures  # forwards and backwards
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,16 @@ def test_workers_share_a_batch_of_seeds_and_change_nothing(batch):
         assert_same(batch / name, f"two/{name}")
 
 
+def test_the_seeds_of_a_batch_share_simulators_and_name_themselves(monkeypatch, caplog):
+    made = []
+    make = Harvest.__init__
+    monkeypatch.setattr(Harvest, "__init__", lambda *x, **y: made.append(make(*x, **y)))
+    silent = {"general.env_kwargs": {"pays": 0, "costs": 0}, "run.eval_episodes": 0}
+    run("seeds", 600, more=silent | {"es_training.validation_episodes": 0}, seeds=[0, 1])
+    assert len(made) < 2 * 5  # which is one for each seed and round
+    assert "Seed 1: " in caplog.text
+
+
 def test_seeds_that_began_with_other_settings_keep_them():
     for seed, width in (0, 8), (1, 16):
         run(f"seeds/seed{seed}", 200, Harvest, {"ac_training.critic_layers": [width]}, seed=seed)

@@ -133,7 +133,8 @@ def close_simulators() -> None:
 
 def _key(general: General, registration: Any) -> str:
     # A cluster's workers outlive a command, and the next may register the same name differently.
-    return general.model_dump_json() + repr(registration)
+    # The run's seed is left out, so that the seeds of a batch share their simulators.
+    return general.model_dump_json(exclude={"seed"}) + repr(registration)
 
 
 def _play_batch(player: str | Player, job: Play) -> list[Episode]:

@@ -22,7 +22,7 @@ from worldmodels.episode import Episode
 from worldmodels.intervals import readable
 from worldmodels.pipeline.paper import PaperLearner
 from worldmodels.pipeline.team import Plan, Team, side_by_side
-from worldmodels.progress import bar, hushed, log
+from worldmodels.progress import hushed, log
 from worldmodels.replay.history import History
 from worldmodels.reporting.advice import NO_SIGNAL
 from worldmodels.runs.folder import RunFolder
@@ -65,8 +65,7 @@ class GeneralLearner(PaperLearner):
         run = self.run
         if self.has_simulator and not self.finished:
             run.compute.workers.warm_up(__name__)
-        done = run.round - 1 + run.state.round_done
-        self._progress = bar("learn", run.config.rounds, "rounds", done)
+        self._progress = self._team.progress
         with self._progress, hushed() if self._has_short_rounds else nullcontext():
             with self._recording:
                 yield

@@ -1,7 +1,7 @@
 """The round loop of every method: play, store, update, validate, keep the best, resume."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -17,7 +17,7 @@ from worldmodels.agents.validation import (
     is_exploited,
 )
 from worldmodels.intervals import readable
-from worldmodels.progress import log
+from worldmodels.progress import log, naming
 from worldmodels.reporting.advice import against_exploiting
 from worldmodels.runs.folder import RunFolder
 from worldmodels.store import weights
@@ -56,6 +56,10 @@ class Learner(Protocol):
 def train(learners: Sequence[Learner], on_candidate: OnCandidate | None = None) -> None:
     """Several take each round in step, so that they can share its work. `on_candidate` sees each
     round's agent, while the run's best is still an earlier one."""
+
+    def named(learner: Learner) -> AbstractContextManager[None]:
+        return naming(f"Seed {learner.run.seed}") if len(learners) > 1 else nullcontext()
+
     with ExitStack() as stack:
         for learner in learners:
             if learner.run.config.run.eval_kwargs:
@@ -63,10 +67,12 @@ def train(learners: Sequence[Learner], on_candidate: OnCandidate | None = None) 
             stack.enter_context(learner.opened())
         while waiting := [learner for learner in learners if not learner.finished]:
             for learner in waiting:
-                learner.play()
-                learner.update_model()
+                with named(learner):
+                    learner.play()
+                    learner.update_model()
             for learner in waiting:
-                _end_round(learner, on_candidate)
+                with named(learner):
+                    _end_round(learner, on_candidate)
 
 
 def _end_round(learner: Learner, on_candidate: OnCandidate | None) -> None:

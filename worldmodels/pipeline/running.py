@@ -47,17 +47,16 @@ def train(
         return
     _begin(run, pipe)
     is_general = config.run.learner == "general"
-    learner = GeneralLearner(run, Team(is_batch=False)) if is_general else PaperLearner(run)
+    learner = GeneralLearner(run, Team([run], is_batch=False)) if is_general else PaperLearner(run)
     loop.train([learner], on_candidate)
     _finish(run)
 
 
 def train_seeds(runs: Sequence[RunFolder], pipe: Path | None) -> None:
-    """As one batch, on the first one's workers. See `train_together` for what they must be."""
+    """As one batch, on workers that they share. See `train_together` for what they must be."""
     for run in runs:
-        run.compute = runs[0].compute
         _begin(run, pipe)
-    team = Team(is_batch=True)
+    team = Team(runs, is_batch=True)
     loop.train([GeneralLearner(run, team) for run in runs])
     for run in runs:
         _finish(run)

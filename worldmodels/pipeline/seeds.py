@@ -25,6 +25,7 @@ def run_seeds(
             if len(openings) > 1 and trains_in_batches(runs[0].config):
                 while waiting and len(runs) < size:
                     runs.append(stack.enter_context(waiting.pop(0)))
+                    runs[-1].compute = runs[0].compute
                 for alike in _by_settings(runs):
                     _train(alike, pipe)
             else:

@@ -1,10 +1,13 @@
 """Shares a round of the general method among workers: of one run, or of a batch of seeds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from tqdm import tqdm
+
+from worldmodels.progress import bar
 from worldmodels.replay.history import History
 from worldmodels.runs.folder import RunFolder
 from worldmodels.training.control import ControlRound, train_together
@@ -23,11 +26,18 @@ class Plan(NamedTuple):
 class Team:
     """Runs add their plans, and the first to ask for its results sets them all going."""
 
-    def __init__(self, *, is_batch: bool) -> None:
+    def __init__(self, runs: Sequence[RunFolder], *, is_batch: bool) -> None:
         """A batch stays one when a single seed is left, so that its rounding does not change."""
+        self._runs = runs
         self._is_batch = is_batch
         self._plans: list[Plan] = []
         self._results: dict[int, tuple[Weights, Any]] = {}  # by seed
+
+    @cached_property
+    def progress(self) -> tqdm:
+        """One bar for the rounds of all."""
+        done = sum(run.round - 1 + run.state.round_done for run in self._runs)
+        return bar("learn", sum(run.config.rounds for run in self._runs), "rounds", done)
 
     def add(self, plan: Plan) -> None:
         self._plans.append(plan)
@@ -59,7 +69,7 @@ def side_by_side(runs: list[RunFolder], jobs: list[Job]) -> list[Any]:
     config, compute = runs[0].config, runs[0].compute
     with ExitStack() as stack:
         for run in runs:
-            stack.enter_context(run.timing("play_and_train"))
+            stack.enter_context(run.timing("play_and_train", shared_by=len(runs)))
         # A worker would have nothing to do beside this process, and would only take memory.
         if not config.general.game_name:
             return [job() for job in jobs]

@@ -263,13 +263,14 @@ class RunFolder:
         return weights.load(self.best, "agent") if self.best.exists() else self.latest_agent()
 
     @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
+    def timing(self, stage: str, shared_by: int = 1) -> Iterator[None]:
         """Times go into a file of their own, the only one that differs when a seed is repeated."""
         began = time.perf_counter()
         yield
+        seconds = (time.perf_counter() - began) / shared_by
         path = self.logs.path("timing")
         row = {"n": len(metrics.read_rows(path)) + 1, "round": self.round, "stage": stage}
-        metrics.write_rows(path, [row | {"seconds": round(time.perf_counter() - began, 2)}], ["n"])
+        metrics.write_rows(path, [row | {"seconds": round(seconds, 2)}], ["n"])
 
 
 def require(path: Path, command: str) -> Path:

@@ -1,11 +1,9 @@
 """One task and one seed of a suite, trained on one core and scored at fixed steps."""
 
-import logging
 import os
 import shutil
 import traceback
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +19,7 @@ from worldmodels.config.trust import cache_folder
 from worldmodels.episode import Ending
 from worldmodels.errors import WorldModelsError
 from worldmodels.pipeline import running, starting
-from worldmodels.progress import log
+from worldmodels.progress import naming
 from worldmodels.runs.folder import AGENT_FILE, CONFIG_FILE, RUN_FILE, RunFolder
 from worldmodels.runs.open import Options
 from worldmodels.store import parts, weights
@@ -92,7 +90,7 @@ class SuiteRun:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         # The worker of an interrupted command holds the run until its round ends.
-        with FileLock(folder / ".suite.lock"), torch_threads(1), _naming_warnings(str(self)):
+        with FileLock(folder / ".suite.lock"), torch_threads(1), naming(str(self)):
             began = _core_seconds()
             with self._opened(folder) as run:
                 try:
@@ -203,16 +201,3 @@ def _free_disk(run: RunFolder) -> None:
             file.unlink(missing_ok=True)
     for folder in run.control_state.parent, parts.folder(run.rollouts):
         shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _naming_warnings(name: str) -> Iterator[None]:
-    def named(record: logging.LogRecord) -> bool:
-        record.msg = f"{name}: {record.msg}"
-        return True
-
-    log.addFilter(named)
-    try:
-        yield
-    finally:
-        log.removeFilter(named)

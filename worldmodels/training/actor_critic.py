@@ -68,6 +68,7 @@ class ActorCritic:
         normal, uniform, _ = self.sampling.noise(memory, dreams, steps, self.rng)
         return action_noise, normal, normal[:0] if uniform is None else uniform, *drawn
 
+    @torch.no_grad()  # a graph gives a gradient to all its results
     def learn(self, found: Found) -> None:
         """Once the weights have their gradients."""
         for network in self.networks:

@@ -72,8 +72,6 @@ class Improvement(NamedTuple):
 
 
 class Found(NamedTuple):
-    """Only the loss has a gradient."""
-
     loss: Tensor
     mean: Tensor  # of the critic's targets
     std: Tensor

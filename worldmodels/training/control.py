@@ -165,7 +165,7 @@ class ControlRound:
     ) -> Weights:
         arrays = {"tuned": learner.log_temperature[None].cpu().numpy()}
         for name, network in zip(NETWORKS, learner.networks, strict=False):
-            arrays |= _arrays(name, network)
+            arrays |= _arrays(name, network, self.config.general.seed)
         meta = meta | {"figures": learner.figures()}
         depth, goal = learner.settings.look_ahead, learner.goal
         if depth and has_few_options(learner.experience.memory):
@@ -182,7 +182,10 @@ class ControlRound:
 
     @property
     def is_graphed(self) -> bool:
-        return self.device.type == "cuda" and has_plain_loss(self.config)
+        has_disturbances = (
+            "disturbances" in self.model.meta["model"]
+        )  # their indices are the host's
+        return self.device.type == "cuda" and has_plain_loss(self.config) and not has_disturbances
 
     @property
     def _is_offline(self) -> bool:
@@ -330,10 +333,10 @@ def _mean_value(history: History, discount: float) -> float:
     return float(reward / (1 - discount * (1 - ends)))
 
 
-def _arrays(name: str, network: TrainState[Any]) -> dict[str, np.ndarray]:
+def _arrays(name: str, network: TrainState[Any], seed: int) -> dict[str, np.ndarray]:
     if not network.is_finite():
         raise WorldModelsError(
-            f"Training the {name} diverged. What was saved before is untouched. Lower its "
-            f"learning rate, which is {network.learning_rate:g}, and repeat the command."
+            f"Training the {name} diverged, with seed {seed}. What was saved before is untouched. "
+            f"Lower its learning rate, which is {network.learning_rate:g}, and repeat the command."
         )
     return prefixed(name, network.arrays())
