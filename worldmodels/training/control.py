@@ -182,9 +182,8 @@ class ControlRound:
 
     @property
     def is_graphed(self) -> bool:
-        has_disturbances = (
-            "disturbances" in self.model.meta["model"]
-        )  # their indices are the host's
+        # Their indices would be copied from the host at every step.
+        has_disturbances = "disturbances" in self.model.meta["model"]
         return self.device.type == "cuda" and has_plain_loss(self.config) and not has_disturbances
 
     @property
