@@ -78,7 +78,7 @@ def test_features_begin_with_a_convolution_and_find_where_a_thing_is():
     # The stored rows are a patch of the frame above one of its change, with 4 pixels in each.
     kernel = vision.patches.weight.view(4, 4, 3, 2, 4).permute(0, 3, 2, 4, 1).flatten(1, 2)
     expected = torch.conv2d(both / CONTRAST, kernel, stride=4).relu().flatten(2).mT
-    found = vision._first_layer(frames, previous, (0, 0))
+    found = vision._first_layer(*vision.prepare(frames, previous, (0, 0)))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
     cells = torch.zeros(1, 6, 10, 4)
