@@ -17,9 +17,9 @@ from worldmodels.dreams.aims import Aims, columns_of
 from worldmodels.dreams.dream import Starts
 from worldmodels.dreams.planner import Planning
 from worldmodels.errors import WorldModelsError
-from worldmodels.models import checkpoints, descent
-from worldmodels.models.ensemble import Ensemble
-from worldmodels.models.line import options_of
+from worldmodels.models import checkpoints
+from worldmodels.models.calibration import Calibration
+from worldmodels.models.line import Columns, options_of
 from worldmodels.models.memory import Memory
 from worldmodels.progress import log
 from worldmodels.replay.history import History, Places
@@ -114,11 +114,11 @@ def _dreamt_in(run: RunFolder, memory: Memory) -> Memory:
 def _novelty(history: History, played: Played) -> torch.Tensor:
     """Of every step, as an ensemble that was trained on these logs would measure it."""
     space = history.task.action_space
-    with descent.seeded(0):
-        blank = Ensemble(history.z.shape[1], space, context=1, width=1, options=options_of(space))
-    columns = blank.line.columns
-    record_extent(blank, folds_of(history, columns, ()))
-    return blank.calibration.novelty(columns(played.z[:, :, :-1], played.actions))
+    latent_dim = history.z.shape[1]
+    columns = Columns(latent_dim, space.dim, options_of(space))
+    calibration = Calibration(latent_dim, columns.count)
+    record_extent(calibration, folds_of(history, columns, ()))
+    return calibration.novelty(columns(played.z[:, :, :-1], played.actions))
 
 
 class _Trial:

@@ -7,6 +7,7 @@ from worldmodels.models.calibration import (
     COVERAGE,
     REFERENCES,
     USUAL_SHARE,
+    Calibration,
     nearest,
     typical_spread,
 )
@@ -53,9 +54,8 @@ def calibrate_bands(model: Ensemble, runs: Runs, held_steps: int) -> None:
         calibration.multiples[: len(multiples)] = torch.stack(multiples)
 
 
-def record_extent(model: Ensemble, folds: Folds) -> None:
-    """A model that was calibrated before also keeps some of what it saw then."""
-    calibration = model.calibration
+def record_extent(calibration: Calibration, folds: Folds) -> None:
+    """One that was measured before also keeps some of what it saw then."""
     is_first = not calibration.horizon
     values = folds.values
     rows = spread_out(folds.history.at_steps(np.arange(len(values))), REFERENCES)

@@ -103,7 +103,7 @@ def follow(
 
 def record_data(model: Ensemble, folds: Folds, options: Options) -> None:
     """What a forecast needs to know of the logs, when they are no longer at hand."""
-    record_extent(model, folds)
+    record_extent(model.calibration, folds)
     plain = LineSearch(folds, options, lag_power=0)
     context = model.baseline.context
     model.baseline.load_state_dict(plain.line_from_all_rows(context).state_dict())
