@@ -10,12 +10,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from measuring import Figures, compared, rate, report_figures
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from worldmodels.agents.jobs import RECENT_EPISODES
 from worldmodels.agents.recorder import Recorder
@@ -34,6 +36,19 @@ CYCLE = 8  # updates, which hold every length of window
 BATCH = 8  # seeds
 
 
+class FlopCounter(TorchDispatchMode):
+    """torch's own also tracks modules, which fails on a view that was made under `no_grad`."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, op: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        if count := flop_registry.get(op.overloadpacket):
+            self.flops += count(*args, **kwargs, out_val=result)
+        return result
+
+
 def best_square_rate() -> float:
     """FLOP/s, at the precision in which the networks train."""
     with mixed_precision(torch.device("cpu")):
@@ -43,9 +58,9 @@ def best_square_rate() -> float:
 
 def products(what: str, cycle: Callable[[int], None], seeds: int = 1) -> Figures:
     """Whole updates, so drawing the batch and the optimisers' steps count too."""
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounter() as counter:
         cycle(CYCLE)
-    flops = counter.get_total_flops() / CYCLE
+    flops = counter.flops / CYCLE
     count = 8 * CYCLE // min(seeds, 4)
     turns = [(count * rate(partial(cycle, count), 0.1), best_square_rate()) for _ in range(TURNS)]
     updates, square = np.median(turns, 0)
