@@ -14,6 +14,7 @@ from measuring import report_figures
 import worldmodels
 
 SEEDS = range(8)
+WARM_UP_STEPS = 250
 ONLY_TRAINING = {"run.eval_episodes": 0, "run.report": False}
 
 
@@ -28,9 +29,9 @@ def seconds_of(env_id: str, steps: int, **seeding: Any) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("env_id", nargs="?", default="Hopper-v5")
-    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=5000)
     options = parser.parse_args()
-    seconds_of(options.env_id, 1, workers=1)
+    seconds_of(options.env_id, WARM_UP_STEPS, workers=1)
     batch = seconds_of(options.env_id, options.steps, seeds=SEEDS)
     apart = sum(seconds_of(options.env_id, options.steps, seed=seed) for seed in SEEDS)
     what = f"{len(SEEDS)} seeds of {options.env_id}, {options.steps} steps"

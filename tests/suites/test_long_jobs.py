@@ -1,3 +1,4 @@
+import builtins
 import os
 import time
 from pathlib import Path
@@ -54,6 +55,18 @@ def test_this_process_works_while_a_worker_does(tmp_path):
     with Workers(2) as workers:
         here, there = workers.beside(lambda: meet("a", "b"), lambda: meet("b", "a"))
     assert here == os.getpid() != there
+
+
+def test_a_worker_that_keeps_the_memory_of_a_batch_is_not_restarted():
+    def grow():
+        builtins.kept = b"x" * 400_000_000
+        time.sleep(1.1)  # loky looks once a second
+        return os.getpid()
+
+    with Workers(2) as workers:
+        first = workers.call([lambda: time.sleep(1) or os.getpid()] * 2)
+        later = workers.call([grow] * 4)
+    assert len({*first, *later}) == 2
 
 
 def test_a_job_on_a_cluster_is_heard_and_stops_with_its_command(tmp_path, tmp_path_factory):

@@ -98,7 +98,7 @@ def call(
         # Whatever an environment prints must not mix with the result.
         with redirect_stdout(sys.stdout if talks else sys.stderr):
             from worldmodels.config.assignments import parse_assignments
-            from worldmodels.workers.jobs import keep_freed_memory
+            from worldmodels.workers.allocator import keep_freed_memory
 
             keep_freed_memory()
             if assignments:

@@ -16,12 +16,12 @@ from threadpoolctl import threadpool_limits
 import worldmodels
 from worldmodels.errors import WorldModelsError
 from worldmodels.progress import log
+from worldmodels.workers.allocator import keep_freed_memory
 from worldmodels.workers.jobs import (
     Holder,
     Pending,
     Shared,
     guarded,
-    keep_freed_memory,
     listening,
     supervise,
 )

@@ -1,11 +1,9 @@
 """What a map, its pools and its workers agree on."""
 
-import ctypes
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -84,12 +82,3 @@ def listening(listener: Listener) -> Iterator[None]:
 def supervise(**supervisor: str | int) -> None:
     """In a worker: tell the simulators' watchdog whom to report to. See `envs/guard.py`."""
     os.environ["WORLDMODELS_SUPERVISOR"] = json.dumps(supervisor)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each large tensor back to the system, only to fault it in again."""
-    if sys.platform == "linux":
-        with suppress(OSError, AttributeError):
-            trim_threshold, mmap_threshold = -1, -3
-            ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
-            ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)

@@ -19,12 +19,12 @@ import psutil
 from tqdm import tqdm
 
 from worldmodels.errors import WorldModelsError
+from worldmodels.workers.allocator import keep_freed_memory
 from worldmodels.workers.jobs import (
     Holder,
     Pending,
     Shared,
     guarded,
-    keep_freed_memory,
     listening,
     supervise,
 )
@@ -36,6 +36,8 @@ _ONE_THREAD = {
     "VECLIB_MAXIMUM_THREADS": "1",
     "OPENCV_FOR_THREADS_NUM": "1",
 }
+# loky restarts a worker that has grown by so many bytes. A batch of seeds passes its own 300 MB.
+_LEAK_LIMIT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "3e9"}
 _holder = Holder()
 
 
@@ -63,7 +65,7 @@ class LocalPool:
                 self.size,
                 initializer=_start_worker,
                 initargs=(os.getpid(), str(self._reason)),
-                env=_ONE_THREAD,
+                env=_ONE_THREAD | _LEAK_LIMIT,
             )
         self._sent = self._sent + 1 if shared.key == self._key else 1
         self._key = shared.key
