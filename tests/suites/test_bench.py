@@ -14,7 +14,7 @@ from worldmodels import WorldModelsError, seeding
 from worldmodels.config.trust import cache_folder
 from worldmodels.pipeline import loop
 from worldmodels.store import metrics
-from worldmodels.suites import results
+from worldmodels.suites import aggregates, results
 from worldmodels.suites import run as suite_run
 from worldmodels.suites.protocol import SUITES, Settings
 from worldmodels.workers import jobs
@@ -75,6 +75,8 @@ def test_the_tables_and_arrays_agree_with_the_runs_returns(whole):
     ours, old = result["summary"]  # the method that lacks a task has no mean
     assert ours["iqm"] == pytest.approx(np.sort(normalised[..., -1].ravel())[1:3].mean())
     assert ours["mean_low"] < ours["mean"] < ours["mean_high"]
+    at_the_end = aggregates.interval(aggregates.mean, normalised[..., -1])
+    assert (ours["mean_low"], ours["mean_high"]) == pytest.approx(at_the_end)
     assert old == {"method": "Old", "steps": 100_000, "mean": 0.75, "median": 0.75}
     assert [row["Partial"] for row in result["tasks"]] == [1, None]
     assert result["departures"] == ["300 steps in place of 100,000"]

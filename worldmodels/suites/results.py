@@ -17,6 +17,7 @@ from worldmodels.suites.run import Scores, SuiteRun
 
 OURS = "worldmodels"
 SCORES_TABLE = "scores.csv"
+Bands = dict[str, np.ndarray | None]  # each aggregate's interval, `[2, steps]`. One seed has none
 
 
 def add_scores(folder: Path, runs: Sequence[SuiteRun]) -> None:
@@ -60,8 +61,9 @@ def summarise(folder: Path, runs: Sequence[SuiteRun]) -> dict[str, Any]:
         for method, theirs in published.items()
         if np.isfinite(theirs).all()
     }
+    bands = {name: _band(each, scores) for name, each in aggregates.AGGREGATES.items()}
 
-    summary = [_our_row(scores[-1], settings)]
+    summary = [_our_row(scores[-1], bands, settings)]
     summary += [_published_row(method, theirs) for method, theirs in comparable.items()]
     by_task = [
         {"task": task, OURS: float(returns[-1, :, n].mean())}
@@ -81,7 +83,7 @@ def summarise(folder: Path, runs: Sequence[SuiteRun]) -> dict[str, Any]:
         seeds=seeds,
     )
     write_bytes(folder / "scores.npz", arrays.getvalue())
-    _draw(folder / "curves.png", suite, settings, tasks, returns, comparable)
+    _draw(folder / "curves.png", suite, settings, tasks, returns, bands, comparable)
 
     training = sum(run[-1].training_core_seconds for run in evaluations)
     scoring = sum(each.evaluation_core_seconds for run in evaluations for each in run)
@@ -98,10 +100,16 @@ def summarise(folder: Path, runs: Sequence[SuiteRun]) -> dict[str, Any]:
     }
 
 
-def _our_row(scores: np.ndarray, settings: Settings) -> dict[str, Any]:
+def _band(aggregate: aggregates.Aggregate, scores: np.ndarray) -> np.ndarray | None:
+    intervals = [aggregates.interval(aggregate, at_step) for at_step in scores]
+    return None if intervals[0] is None else np.array(intervals).T
+
+
+def _our_row(scores: np.ndarray, bands: Bands, settings: Settings) -> dict[str, Any]:
     row: dict[str, Any] = {"method": OURS, "steps": settings.steps}
     for name, aggregate in aggregates.AGGREGATES.items():
-        low, high = aggregates.interval(aggregate, scores) or (None, None)
+        band = bands[name]
+        low, high = (None, None) if band is None else band[:, -1].tolist()
         row |= {name: float(aggregate(scores)), f"{name}_low": low, f"{name}_high": high}
     return row
 
@@ -118,16 +126,15 @@ def _draw(
     settings: Settings,
     tasks: list[str],
     returns: np.ndarray,
+    bands: Bands,
     comparable: dict[str, np.ndarray],
 ) -> None:
     scores = suite.normalised(returns, tasks)
     overall = []
     for name, aggregate in aggregates.AGGREGATES.items():
-        bands = [aggregates.interval(aggregate, at_step) for at_step in scores]
-        band = None if bands[0] is None else np.array(bands).T
         marks = {} if name == "iqm" else {k: float(aggregate(x)) for k, x in comparable.items()}
         title = "interquartile mean" if name == "iqm" else name
-        overall.append(Panel(title, aggregate(scores), marks, band=band))
+        overall.append(Panel(title, aggregate(scores), marks, band=bands[name]))
     published = suite.published(tasks)
     by_task = []
     for n, task in enumerate(tasks):
