@@ -19,7 +19,6 @@ from worldmodels.dreams.planner import Planning
 from worldmodels.errors import WorldModelsError
 from worldmodels.models import checkpoints
 from worldmodels.models.calibration import Calibration
-from worldmodels.models.line import Columns, options_of
 from worldmodels.models.memory import Memory
 from worldmodels.progress import log
 from worldmodels.replay.history import History, Places
@@ -36,7 +35,7 @@ from worldmodels.store import weights
 from worldmodels.store.atomic import write_bytes
 from worldmodels.training.calibrating import record_extent
 from worldmodels.training.control import KIND
-from worldmodels.training.lines import folds_of
+from worldmodels.training.lines import default_folds
 from worldmodels.training.stand_ins import judges_in, train_judges, world_in
 from worldmodels.weights import Weights
 from worldmodels.workers.threads import torch_threads
@@ -113,12 +112,10 @@ def _dreamt_in(run: RunFolder, memory: Memory) -> Memory:
 
 def _novelty(history: History, played: Played) -> torch.Tensor:
     """Of every step, as an ensemble that was trained on these logs would measure it."""
-    space = history.task.action_space
-    latent_dim = history.z.shape[1]
-    columns = Columns(latent_dim, space.dim, options_of(space))
-    calibration = Calibration(latent_dim, columns.count)
-    record_extent(calibration, folds_of(history, columns, ()))
-    return calibration.novelty(columns(played.z[:, :, :-1], played.actions))
+    folds = default_folds(history)
+    calibration = Calibration(history.z.shape[1], folds.columns.count)
+    record_extent(calibration, folds)
+    return calibration.novelty(folds.columns(played.z[:, :, :-1], played.actions))
 
 
 class _Trial:

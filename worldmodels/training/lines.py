@@ -50,11 +50,17 @@ def folds_of(
     return Folds(history, columns, with_final_rows, tuple(disturbances))
 
 
+def default_folds(history: History, disturbances: Sequence[int] = ()) -> Folds:
+    """With columns of their own, for use beside an M of any kind."""
+    space = history.task.action_space
+    columns = Columns(history.z.shape[1], space.dim, options_of(space))
+    return folds_of(history, columns, disturbances)
+
+
 def fit_baseline(history: History, disturbances: Sequence[int] = ()) -> Line:
     """Plain ridge regression on the last 4 observations and actions, to hold any M against."""
-    space = history.task.action_space
-    options = options_of(space)
-    folds = folds_of(history, Columns(history.z.shape[1], space.dim, options), disturbances)
+    folds = default_folds(history, disturbances)
+    options = options_of(history.task.action_space)
     return LineSearch(folds, options, lag_power=0).line_from_all_rows(BASELINE_CONTEXT)
 
 
