@@ -44,10 +44,10 @@ def suite_figure(
             _draw(axes, panel, steps, published_steps, methods)
             axes.set_ylabel("" if number % shape[1] else label)
             axes.set_xlabel("steps" if number + shape[1] >= len(panels) else "")
+    has_bands = overall[0].band is not None
+    spread = "Bands: 95% stratified bootstrap. Thin lines: seeds." if has_bands else "One seed."
     figure.suptitle(
-        f"{title}\nBands: 95% stratified bootstrap. Thin lines: seeds. Marks: published means.",
-        fontsize="medium",
-        parse_math=False,
+        f"{title}\n{spread} Marks: published means.", fontsize="medium", parse_math=False
     )
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=7)
     return figure
