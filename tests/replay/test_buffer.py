@@ -244,12 +244,13 @@ def test_a_snapshot_keeps_order_priorities_and_counters(tmp_path, stored):
     if not stored:
         buffer.save(path)
         buffer.save(path)
-    (loaded := ReplayBuffer(40, levels=2, stack=2, n_step=2, alpha=1)).load(path)
+    (loaded := ReplayBuffer(40, levels=2, stack=2, n_step=2, alpha=1, seed=1)).load(path)
     assert worldmodels.info(path)["replay"] == loaded.statistics() == buffer.statistics()
     for each in buffer, loaded:
         each.add(numbered(99, 5))
     assert loaded.statistics() == buffer.statistics()
-    found = [each.sample(20_000, by="priority", beta=1) for each in (buffer, loaded)]
+    # Draws are stratified. The rarest step spans over two of 30,000 slices, so none is missed.
+    found = [each.sample(30_000, by="priority", beta=1) for each in (buffer, loaded)]
     assert drawn(found[0]) == drawn(found[1])
     weights = [dict(zip(map(tuple, s.states[:, -1]), s.weights, strict=True)) for s in found]
     assert weights[0] == weights[1] and len(Counter(weights[0].values())) > 3
