@@ -28,6 +28,13 @@ def _scratch_cwd(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _seeded_torch():
+    import torch  # only after OMP_NUM_THREADS is set
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def _finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"

@@ -45,6 +45,7 @@ def _private_datasets(tmp_path, monkeypatch):
 
 def collect(env, name, **options):
     env = minari.DataCollector(env, **options)
+    env.action_space.seed(0)
     for seed in range(3):
         env.reset(seed=seed)
         while not any(env.step(env.action_space.sample())[2:4]):
